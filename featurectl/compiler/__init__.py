@@ -1,0 +1,1 @@
+"""Names, types and the frozen Plan. Nothing here does I/O or imports an engine."""

@@ -1,0 +1,18 @@
+from featurectl.compiler.aggregates.contract import Aggregate, Form, State
+from featurectl.compiler.types import ANY, INT
+
+
+def lift(value: int, known: bool, time: int) -> tuple[int]:
+    return (1,)
+
+
+def merge(older: tuple[int], newer: tuple[int]) -> tuple[int]:
+    return (older[0] + newer[0],)
+
+
+def finish(state: tuple[int]) -> tuple[int, bool]:
+    return state[0], True
+
+
+COUNT = Form(State("count", (0,), lift, merge), finish, INT)
+AGGREGATES = [Aggregate("count", ANY, lambda _: COUNT, needs_argument=False)]

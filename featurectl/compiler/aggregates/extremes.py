@@ -1,0 +1,63 @@
+"""`min` and `max`."""
+
+import math
+
+from featurectl.compiler.aggregates.contract import Aggregate, Form, State
+from featurectl.compiler.types import FLOAT, INT_MAX, INT_MIN, Family, Type
+
+# No float that passes the gate is infinite, so an infinity can stand for "none". Ints need a flag.
+Float = tuple[float]
+Int = tuple[int, int]
+
+
+def lift_float(value: float, known: bool, time: int) -> Float:
+    return (value,)
+
+
+def min_floats(older: Float, newer: Float) -> Float:
+    return (min(older[0], newer[0]),)
+
+
+def max_floats(older: Float, newer: Float) -> Float:
+    return (max(older[0], newer[0]),)
+
+
+def finish_float(state: Float) -> tuple[float, bool]:
+    return state[0], math.isfinite(state[0])
+
+
+def lift_int(value: int, known: bool, time: int) -> Int:
+    return 1, value
+
+
+def min_ints(older: Int, newer: Int) -> Int:
+    return older[0] | newer[0], min(older[1], newer[1])
+
+
+def max_ints(older: Int, newer: Int) -> Int:
+    return older[0] | newer[0], max(older[1], newer[1])
+
+
+def finish_int(state: Int) -> tuple[int, bool]:
+    return state[1], state[0] != 0
+
+
+def _extreme(name: str, floats: State, ints: State) -> Aggregate:
+    def form(type_: Type) -> Form:
+        return Form(floats, finish_float, type_) if type_ == FLOAT else Form(ints, finish_int, type_)
+
+    return Aggregate(name, Family("a number, timestamp or bool", ("int", "float", "timestamp", "bool")), form)
+
+
+AGGREGATES = [
+    _extreme(
+        "min",
+        State("float_min", (math.inf,), lift_float, min_floats, takes_floats=True),
+        State("int_min", (0, INT_MAX), lift_int, min_ints),
+    ),
+    _extreme(
+        "max",
+        State("float_max", (-math.inf,), lift_float, max_floats, takes_floats=True),
+        State("int_max", (0, INT_MIN), lift_int, max_ints),
+    ),
+]

@@ -1,0 +1,56 @@
+"""`sum` and `avg`, which share a state."""
+
+import math
+
+from featurectl.compiler.aggregates.contract import Aggregate, Form, State
+from featurectl.compiler.types import FLOAT, INT, Family
+
+Floats = tuple[int, float]
+# Count, high part, low 32 bits. The total is exact to 96 bits, so only the final value can overflow.
+Ints = tuple[int, int, int]
+LOW = 0xFFFF_FFFF
+
+
+def lift_float(value: float, known: bool, time: int) -> Floats:
+    return 1, value
+
+
+def merge_floats(older: Floats, newer: Floats) -> Floats:
+    return older[0] + newer[0], older[1] + newer[1]
+
+
+def sum_floats(state: Floats) -> tuple[float, bool]:
+    return state[1], math.isfinite(state[1])
+
+
+def avg_floats(state: Floats) -> tuple[float, bool]:
+    return state[1] / max(state[0], 1), state[0] > 0 and math.isfinite(state[1])
+
+
+def lift_int(value: int, known: bool, time: int) -> Ints:
+    return 1, value >> 32, value & LOW
+
+
+def merge_ints(older: Ints, newer: Ints) -> Ints:
+    low = older[2] + newer[2]
+    return older[0] + newer[0], older[1] + newer[1] + (low >> 32), low & LOW
+
+
+def sum_ints(state: Ints) -> tuple[int, bool]:
+    return (state[1] << 32) | state[2], -(2**31) <= state[1] < 2**31
+
+
+def avg_ints(state: Ints) -> tuple[float, bool]:
+    return (state[1] * 2.0**32 + state[2]) / max(state[0], 1), state[0] > 0
+
+
+FLOATS = State("float_sum", (0, 0.0), lift_float, merge_floats, takes_floats=True)
+INTS = State("int_sum", (0, 0, 0), lift_int, merge_ints)
+SUMMABLE = Family("a number or a bool", ("int", "float", "bool"))
+
+AGGREGATES = [
+    Aggregate("sum", SUMMABLE, lambda x: Form(FLOATS, sum_floats, FLOAT) if x == FLOAT else Form(INTS, sum_ints, INT)),
+    Aggregate(
+        "avg", SUMMABLE, lambda x: Form(FLOATS, avg_floats, FLOAT) if x == FLOAT else Form(INTS, avg_ints, FLOAT)
+    ),
+]

@@ -1,0 +1,68 @@
+"""Name tables, and the means to go on binding after a fault."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from featurectl.dsl.diagnostics import Diagnostic, Fault, Span
+from featurectl.dsl.syntax import Name
+from featurectl.errors import suggest
+
+MAX_NAME_LENGTH = 200
+_Bound = TypeVar("_Bound")
+
+
+class AlreadyReported(Exception):
+    """Abandons a construct that depends on one whose fault has been recorded."""
+
+
+@dataclass
+class Faults:
+    """`with faults:` records a Fault raised in the block, and carries on after the block."""
+
+    diagnostics: list[Diagnostic]
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Fault):
+            self.diagnostics.append(error.diagnostic)
+        return isinstance(error, Fault | AlreadyReported)
+
+
+@dataclass
+class Names(Generic[_Bound]):
+    """One namespace. A name that is declared but not bound had a fault of its own."""
+
+    kind: str
+    plural: str
+    owner: str = ""
+    broken: Collection[str] = ()
+    declared: dict[str, Span] = field(default_factory=dict)
+    bound: dict[str, _Bound] = field(default_factory=dict)
+
+    def declare(self, name: Name) -> None:
+        if name.text in self.declared:
+            hint = f"rename or remove one of them; the other is at {self.declared[name.text]}"
+            raise Fault(name.span, f"{self.kind} `{name.text}` is declared twice", hint)
+        self.declared[name.text] = name.span
+
+    def resolve(self, name: Name) -> _Bound:
+        if name.text in self.bound:
+            return self.bound[name.text]
+        if name.text in self.declared or name.text in self.broken:
+            raise AlreadyReported
+        message = f"{self.owner} has no {self.kind}" if self.owner else f"unknown {self.kind}"
+        raise Fault(name.span, f"{message} `{name.text}`", suggest(name.text, self.declared, self.plural))
+
+    def sorted(self) -> tuple[_Bound, ...]:
+        return tuple(self.bound[name] for name in sorted(self.bound))
+
+
+def check_name(name: Name) -> None:
+    if "__" in name.text:
+        hint = "use single underscores: `__` is what separates a view from its feature in output columns"
+        raise Fault(name.span, f"the name `{name.text}` holds `__`", hint)
+    if len(name.text.encode()) > MAX_NAME_LENGTH:
+        raise Fault(name.span, "this name is too long", f"keep it to {MAX_NAME_LENGTH} bytes")

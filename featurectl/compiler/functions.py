@@ -1,0 +1,60 @@
+"""The type of every operator and function. Each engine holds its own table of how to compute them."""
+
+from dataclasses import dataclass
+
+from featurectl.compiler.types import (
+    ANY,
+    BOOL,
+    FLOAT,
+    INT,
+    NUMBER,
+    SCALAR,
+    STRING,
+    TIMESTAMP,
+    VECTOR,
+    Family,
+    Type,
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments given for Family parameters are brought to one type, which is the result unless one is stated."""
+
+    params: tuple[Type | Family, ...]
+    result: Type | None = None
+    repeats: bool = False
+    """The last parameter may be given more than once."""
+    optional: bool = False
+    """The last parameter may be left out."""
+
+
+ARITHMETIC = ("+", "-", "*", "%")
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+INFIX = (*ARITHMETIC, "/", *COMPARISONS, "and", "or")
+
+FUNCTIONS: dict[str, Signature] = {
+    **dict.fromkeys(ARITHMETIC, Signature((NUMBER, NUMBER))),
+    "/": Signature((FLOAT, FLOAT), FLOAT),
+    **dict.fromkeys(COMPARISONS, Signature((SCALAR, SCALAR), BOOL)),
+    **dict.fromkeys(("and", "or"), Signature((BOOL, BOOL), BOOL)),
+    "not": Signature((BOOL,), BOOL),
+    "is null": Signature((ANY,), BOOL),
+    "in": Signature((SCALAR, SCALAR), BOOL, repeats=True),
+    "if": Signature((BOOL, ANY, ANY)),
+    "coalesce": Signature((ANY,), repeats=True),
+    **dict.fromkeys(("least", "greatest"), Signature((SCALAR,), repeats=True)),
+    "float": Signature((NUMBER,), FLOAT),
+    **dict.fromkeys(("unary -", "abs", "floor", "ceil"), Signature((NUMBER,))),
+    "round": Signature((NUMBER, INT), optional=True),
+    **dict.fromkeys(("sqrt", "log", "exp"), Signature((FLOAT,), FLOAT)),
+    "pow": Signature((FLOAT, FLOAT), FLOAT),
+    **dict.fromkeys(("lower", "upper"), Signature((STRING,), STRING)),
+    "length": Signature((STRING,), INT),
+    **dict.fromkeys(("contains", "starts_with", "ends_with"), Signature((STRING, STRING), BOOL)),
+    "concat": Signature((STRING,), STRING, repeats=True),
+    **dict.fromkeys(("year", "month", "day", "hour", "minute", "weekday"), Signature((TIMESTAMP,), INT)),
+    "seconds_between": Signature((TIMESTAMP, TIMESTAMP), FLOAT),
+    "now": Signature((), TIMESTAMP),
+    **dict.fromkeys(("dot", "cosine"), Signature((VECTOR, VECTOR), FLOAT)),
+}

@@ -1,0 +1,196 @@
+"""The Plan: a project with every name resolved and every type known. Engines accept nothing else."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+from featurectl.compiler.times import default_step, format_duration
+from featurectl.compiler.types import Type
+from featurectl.errors import NotFoundError, suggest
+
+
+@dataclass(frozen=True)
+class Expr:
+    """`op` is `literal`, `column`, `feature` (whose value is `LOOKUP.FEATURE`), or a key of FUNCTIONS."""
+
+    op: str
+    type: Type
+    args: tuple["Expr", ...] = ()
+    value: bool | int | float | str | None = None
+
+    def leaves(self, op: str) -> Iterator["Expr"]:
+        if self.op == op:
+            yield self
+        for arg in self.args:
+            yield from arg.leaves(op)
+
+
+def canonical(expr: Expr | None) -> list[object]:
+    """The form that versions and row layouts are derived from. Changing it orphans every stored row."""
+    return [] if expr is None else [expr.op, str(expr.type), expr.value, *map(canonical, expr.args)]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: Type
+
+
+@dataclass(frozen=True)
+class Entity:
+    name: str
+    keys: tuple[Column, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    columns: tuple[Column, ...]
+    time: str
+    id: str | None = None
+    arrived: str | None = None
+    topic: str | None = None
+    table: str | None = None
+
+
+@dataclass(frozen=True)
+class Window:
+    """Starts at `floor((T - length) / step) * step`. The exact window of `last` has a step of one microsecond."""
+
+    length: int
+    step: int
+
+    def start(self, time: int) -> int:
+        return (time - self.length) // self.step * self.step
+
+    def __str__(self) -> str:
+        implied = self.step in (1, default_step(self.length))
+        return format_duration(self.length) + ("" if implied else f" step {format_duration(self.step)}")
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    type: Type
+    aggregate: str
+    argument: Expr | None
+    where: Expr | None
+    window: Window | None
+
+    @property
+    def columns(self) -> set[str]:
+        return {str(leaf.value) for expr in (self.argument, self.where) if expr for leaf in expr.leaves("column")}
+
+
+@dataclass(frozen=True)
+class Key:
+    """One of a view's keys: its name in a request, and the source column that it is read from."""
+
+    name: str
+    type: Type
+    column: str
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    source: str
+    entities: tuple[str, ...]
+    keys: tuple[Key, ...]
+    features: tuple[Feature, ...]
+
+    def feature(self, name: str) -> Feature:
+        return _find(self.features, name, "feature")
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of what the view means. Layout of the text, order of features and entity names play no part."""
+        features = [
+            [
+                f.name,
+                f.aggregate,
+                canonical(f.argument),
+                canonical(f.where),
+                f.window and [f.window.length, f.window.step],
+            ]
+            for f in sorted(self.features, key=lambda feature: feature.name)
+        ]
+        meaning = [self.source, [[key.column, str(key.type)] for key in self.keys], features]
+        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One reading of a view by a service, under its own name or an alias, with a request column for each key."""
+
+    name: str
+    view: str
+    columns: tuple[str, ...]
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    keys: tuple[Column, ...]
+    inputs: tuple[Column, ...]
+    lookups: tuple[Lookup, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def request(self) -> tuple[Column, ...]:
+        """Every column that a request or a spine must have."""
+        return tuple(dict.fromkeys(self.keys + self.inputs))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Declarations are sorted by name, so the order of files and blocks makes no difference."""
+
+    entities: tuple[Entity, ...] = ()
+    sources: tuple[Source, ...] = ()
+    views: tuple[View, ...] = ()
+    services: tuple[Service, ...] = ()
+
+    def source(self, name: str) -> Source:
+        return _find(self.sources, name, "source")
+
+    def view(self, name: str) -> View:
+        return _find(self.views, name, "view")
+
+    def service(self, name: str) -> Service:
+        return _find(self.services, name, "service")
+
+    @property
+    def declarations(self) -> "dict[tuple[str, str], Declaration]":
+        """Every declaration, by its kind and name."""
+        items: tuple[Declaration, ...] = (*self.entities, *self.sources, *self.views, *self.services)
+        return {(type(item).__name__.lower(), item.name): item for item in items}
+
+
+Declaration = Entity | Source | View | Service
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Item = TypeVar("_Item", bound=_Named)
+
+
+def _find(items: Iterable[_Item], name: str, kind: str) -> _Item:
+    for item in items:
+        if item.name == name:
+            return item
+    hint = suggest(str(name), [item.name for item in items], f"{kind}s")
+    raise NotFoundError(f"the applied plan has no {kind} `{name}`", f"{hint} (a new one needs `featurectl apply`)")

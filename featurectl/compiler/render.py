@@ -1,0 +1,90 @@
+"""Writes parts of a Plan back as `.feat` text, for diffs, `explain` and descriptions."""
+
+import json
+
+from featurectl.compiler.functions import INFIX
+from featurectl.compiler.plan import Declaration, Entity, Expr, Feature, Service, Source, View
+from featurectl.compiler.times import format_time
+from featurectl.compiler.types import TIMESTAMP
+from featurectl.dsl.parser import RESERVED
+
+
+def _name(name: str) -> str:
+    return name if name.isidentifier() and name not in RESERVED else f"`{name}`"
+
+
+def render_expr(expr: Expr) -> str:
+    op, args = expr.op, expr.args
+    if op == "literal":
+        is_time = expr.type == TIMESTAMP and isinstance(expr.value, int)
+        return json.dumps(format_time(int(expr.value or 0)) if is_time else expr.value, ensure_ascii=False)
+    if op == "column":
+        return _name(str(expr.value))
+    if op == "feature":
+        return str(expr.value)
+    if op in INFIX:
+        return f" {op} ".join(map(_operand, args))
+    if op == "not" and args[0].op == "is null":
+        return f"{_operand(args[0].args[0])} is not null"
+    if op in ("not", "unary -"):
+        return ("not " if op == "not" else "-") + _operand(args[0])
+    if op == "is null":
+        return f"{_operand(args[0])} is null"
+    if op == "in":
+        return f"{_operand(args[0])} in ({', '.join(map(render_expr, args[1:]))})"
+    if op == "if":
+        return "if {} then {} else {}".format(*map(render_expr, args))
+    return f"{op}({', '.join(map(render_expr, args))})"
+
+
+def _operand(expr: Expr) -> str:
+    text = render_expr(expr)
+    return f"({text})" if expr.op in (*INFIX, "not", "is null", "in", "if") else text
+
+
+def render_feature(feature: Feature) -> str:
+    text = f"{feature.aggregate}({render_expr(feature.argument) if feature.argument else ''})"
+    text += f" where {render_expr(feature.where)}" if feature.where else ""
+    return text + (f" over {feature.window}" if feature.window else "")
+
+
+def render(item: Declaration) -> list[str]:
+    """The declaration's header, then one line for each of its members."""
+    if isinstance(item, Entity):
+        return [f"entity {item.name}", *(f"{_name(key.name)}: {key.type}" for key in item.keys)]
+    if isinstance(item, Source):
+        return _source(item)
+    return _view(item) if isinstance(item, View) else _service(item)
+
+
+def _source(source: Source) -> list[str]:
+    origins = {"kafka": source.topic, "iceberg": source.table}
+    roles = {"@time": source.time, "@id": source.id, "@arrived": source.arrived}
+    header = f"source {source.name}" + "".join(f" from {kind} {json.dumps(to)}" for kind, to in origins.items() if to)
+    return [header] + [
+        " ".join([f"{_name(column.name)}: {column.type}", *(role for role, on in roles.items() if on == column.name)])
+        for column in source.columns
+    ]
+
+
+def _view(view: View) -> list[str]:
+    header = f"view {view.name} from {view.source} by {', '.join(view.entities)}"
+    keys = [f"key {_name(k.name)}: {k.type}" + (f" from {_name(k.column)}" * (k.column != k.name)) for k in view.keys]
+    return [header, *keys, *(f"{feature.name} = {render_feature(feature)}" for feature in view.features)]
+
+
+def _service(service: Service) -> list[str]:
+    return [
+        f"service {service.name}",
+        *(f"key {_name(key.name)}: {key.type}" for key in service.keys),
+        *(f"input {_name(column.name)}: {column.type}" for column in service.inputs),
+        *(
+            f"use {lookup.view} as {lookup.name} with {', '.join(map(_name, lookup.columns))}"
+            for lookup in service.lookups
+            if lookup.name != lookup.view
+        ),
+        *(
+            f"{output.name}: {output.expr.type}" + ("" if "__" in output.name else f" = {render_expr(output.expr)}")
+            for output in service.outputs
+        ),
+    ]

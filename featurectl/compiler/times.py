@@ -1,0 +1,55 @@
+"""Durations, steps and instants. All are whole microseconds; instants count from the Unix epoch."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+
+SECOND = 1_000_000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+_UNITS = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND}
+
+# Each step divides the next, so a boundary of one step is a boundary of every finer one.
+STEPS = (SECOND, 5 * SECOND, 15 * SECOND, MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 6 * HOUR, DAY)
+MAX_STEPS = 2_000
+MAX_DURATION = 100_000 * DAY
+MAX_AHEAD = 5 * MINUTE
+"""How far an event's time may be ahead of its arrival."""
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def parse_duration(text: str) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,18})([smhd])", text)
+    return int(match[1]) * _UNITS[match[2]] if match else None
+
+
+def format_duration(micros: int) -> str:
+    unit = next(unit for unit, size in _UNITS.items() if micros % size == 0)
+    return f"{micros // _UNITS[unit]}{unit}"
+
+
+def default_step(window: int) -> int:
+    return max((step for step in STEPS if step * 24 <= window), default=SECOND)
+
+
+def now() -> int:
+    return time.time_ns() // 1_000
+
+
+def to_micros(instant: datetime) -> int:
+    aware = instant if instant.tzinfo else instant.replace(tzinfo=UTC)
+    return (aware - _EPOCH) // timedelta(microseconds=1)
+
+
+def to_datetime(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
+
+
+def format_time(micros: int) -> str:
+    return to_datetime(micros).isoformat().replace("+00:00", "Z")
+
+
+EARLIEST = to_micros(datetime.min.replace(tzinfo=UTC))
+LATEST = to_micros(datetime.max.replace(tzinfo=UTC))

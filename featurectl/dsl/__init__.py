@@ -1,0 +1,1 @@
+"""The `.feat` language: text in, syntax tree and diagnostics out."""

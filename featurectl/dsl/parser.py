@@ -1,0 +1,162 @@
+"""Parses one file, and resumes after each syntax error so that one run reports them all."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from lark import Lark, Token, UnexpectedToken
+from lark.exceptions import VisitError
+
+from featurectl.dsl.builder import Builder, span_of
+from featurectl.dsl.diagnostics import Diagnostic, Fault, File
+from featurectl.dsl.syntax import Declaration
+from featurectl.errors import closest
+
+RESERVED = frozenset(
+    ["and", "or", "not", "in", "is", "if", "then", "else", "null", "true", "false", "where", "over", "step", "as"]
+)
+_KINDS = ("entity", "source", "view", "service")
+_SHAPES = {
+    "entity": "entity NAME { COLUMN: TYPE }",
+    "source": "source NAME { COLUMN: TYPE  COLUMN: timestamp @time }",
+    "view": "view NAME from SOURCE by ENTITY { NAME = AGGREGATE(X) where CONDITION over 1h }",
+    "service": "service NAME { input NAME: TYPE  use VIEW.*  NAME = EXPRESSION }",
+}
+_STRAYS = {
+    '"': 'close the string with `"` on the same line',
+    "'": 'strings take double quotes: "like this"',
+    "`": "close the column name with a backtick on the same line",
+    ";": "remove it: nothing ends a statement",
+    "&": "write `and`",
+    "|": "write `or`",
+    "!": "write `not`, or `!=`",
+}
+
+
+@dataclass
+class Parsed:
+    declarations: list[Declaration] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    broken: set[str] = field(default_factory=set)
+    """Names of declarations that did not parse. A reference to one is not a second error."""
+
+
+@cache
+def _lark() -> Lark:
+    grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", maybe_placeholders=True)
+
+
+def parse(file: File) -> Parsed:
+    parsed = Parsed()
+    for tokens in _split(list(_lark().lex(file.text))):
+        found = _parse_declaration(file, tokens, parsed.declarations)
+        if found:
+            parsed.diagnostics += found
+            parsed.broken.update(map(str, tokens[1:2]))
+    return parsed
+
+
+def _split(tokens: list[Token]) -> list[list[Token]]:
+    """Cuts at each closing brace, and at each header, which shows where a closing brace was forgotten."""
+    pieces: list[list[Token]] = []
+    for index, token in enumerate(tokens):
+        header = token in _KINDS and _is_header(tokens[index + 1 : index + 4])
+        if not pieces or pieces[-1][-1] == "}" or header:
+            pieces.append([])
+        pieces[-1].append(token)
+    return pieces
+
+
+def _is_header(after: list[Token]) -> bool:
+    return (
+        len(after) == 3 and after[0].type == "NAME" and after[1] in ("{", "from") and after[2].type not in _AFTER_NAME
+    )
+
+
+_AFTER_NAME = ("EQUAL", "COLON", "DOT")
+
+
+def _parse_declaration(file: File, tokens: list[Token], into: list[Declaration]) -> list[Diagnostic]:
+    found: list[Diagnostic] = []
+    body = tokens.index("{") + 1 if "{" in tokens else len(tokens)  # type: ignore[arg-type]
+    position = body
+    while True:
+        attempt = tokens[:body] + tokens[position:]
+        parser = _lark().parse_interactive()
+        fed = 0
+        try:
+            for token in attempt:
+                parser.feed_token(token)
+                fed += 1
+            tree = parser.feed_token(Token("$END", ""))
+        except UnexpectedToken as error:
+            found.append(_describe(file, attempt, fed, error.expected))
+            following = _next_statement(tokens, max(position + 1, position + fed - body))
+            if fed < body or following is None:
+                return found
+            position = following
+            continue
+        try:
+            into += [] if found else Builder(file).transform(tree)
+        except VisitError as error:
+            if not isinstance(error.orig_exc, Fault):
+                raise
+            found.append(error.orig_exc.diagnostic)
+        return found
+
+
+def _next_statement(tokens: list[Token], start: int) -> int | None:
+    for index in range(start, len(tokens) - 1):
+        token = tokens[index]
+        opens = token in ("use", "input") or (token.type == "NAME" and tokens[index + 1] in ("=", ":"))
+        if opens and token.line != tokens[index - 1].line:
+            return index
+    return None
+
+
+def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -> Diagnostic:
+    kind = str(tokens[0])
+    shape = f"the form is `{_SHAPES[kind]}`" if kind in _SHAPES else ""
+    if index == len(tokens):
+        return Diagnostic(span_of(file, tokens[-1]), f"this {kind} is not finished", f"close it with `}}`; {shape}")
+    token, previous = tokens[index], tokens[index - 1]
+    if index == 0:
+        match = closest(token, _KINDS)
+        hint = f"did you mean `{match}`?" if match else "a file holds `entity`, `source`, `view` and `service` blocks"
+        return Diagnostic(span_of(file, token), f"expected a declaration, found `{token}`", hint)
+    if token.type == "STRAY":
+        hint = _STRAYS.get(token, "remove it, or put the column name that holds it in backticks")
+        return Diagnostic(span_of(file, token), f"unexpected character {str(token)!r}", hint)
+    if token in RESERVED and "NAME" in expected and tokens[index + 1 : index + 2] in (["="], [":"], ["{"]):
+        hint = f"choose another name; a column can keep this one in backticks: `{token}`"
+        return Diagnostic(span_of(file, token), f"`{token}` is a reserved word", hint)
+    # A misspelt keyword reads as the name of the next statement, so the parser stops one token after it.
+    words = {"view": ("where", "over", "step"), "service": ("use", "input", "as", "with")}.get(kind, ())
+    if "EQUAL" in expected and previous.type == "NAME" and (match := closest(previous, words)):
+        return Diagnostic(span_of(file, previous), f"unexpected `{previous}`", f"did you mean `{match}`?")
+    if token == "=" and "COMPARE" in expected:
+        if token.line == previous.line and tokens[index - 2].line != previous.line:
+            message = f"the expression is not finished after `{tokens[index - 2]}`"
+            return Diagnostic(span_of(file, tokens[index - 2]), message, "add the missing value or bracket")
+        return Diagnostic(span_of(file, token), "unexpected `=` in an expression", "to compare, write `==`")
+    return Diagnostic(span_of(file, token), f"expected {_spell(expected)}, found `{token}`", shape)
+
+
+def _spell(expected: set[str]) -> str:
+    if "DURATION" in expected:
+        return "a duration such as `1h`"
+    if {"NAME", "NUMBER"} <= expected:
+        return "an expression"
+    choices = ["a name"] if "NAME" in expected else []
+    choices += [text for name, text in (("STRING", "a string"), ("NUMBER", "a number")) if name in expected]
+    marks = sorted(
+        terminal.pattern.value
+        for terminal in _lark().terminals
+        if terminal.name in expected and terminal.pattern.type == "str"
+    )
+    # An operator, or a word that may be a name, can follow in so many places that listing it is no help.
+    telling = [mark for mark in marks if re.fullmatch(r"[(){}\]:=,.]|then|else|null", mark)]
+    choices += [f"`{mark}`" for mark in (telling if choices else telling or marks)]
+    return " or ".join(choices)

@@ -1,0 +1,126 @@
+"""The syntax tree: what was written and where. No name is resolved and no type is known yet."""
+
+from dataclasses import dataclass
+
+from featurectl.dsl.diagnostics import Span
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: bool | int | float | str | None
+    span: Span
+
+
+@dataclass(frozen=True)
+class FeatureRef:
+    view: Name
+    feature: Name
+    span: Span
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, an aggregate or an operator, applied."""
+
+    function: Name
+    args: tuple["Expr", ...]
+    span: Span
+
+
+Expr = Name | Literal | FeatureRef | Call
+
+
+@dataclass(frozen=True)
+class TypeName:
+    name: Name
+    size: Literal | None
+
+
+@dataclass(frozen=True)
+class Column:
+    name: Name
+    type: TypeName
+    annotations: tuple[Name, ...] = ()
+
+
+@dataclass(frozen=True)
+class Entity:
+    name: Name
+    keys: tuple[Column, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    system: Name
+    address: Literal
+
+
+@dataclass(frozen=True)
+class Source:
+    name: Name
+    origin: Origin | None
+    columns: tuple[Column, ...]
+
+
+@dataclass(frozen=True)
+class By:
+    entity: Name
+    columns: tuple[Name, ...] | None
+
+
+@dataclass(frozen=True)
+class Window:
+    length: Name
+    step: Name | None
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: Name
+    value: Expr
+    where: Expr | None
+    windows: tuple[Window, ...]
+    suffixed: bool
+
+
+@dataclass(frozen=True)
+class View:
+    name: Name
+    source: Name
+    by: tuple[By, ...]
+    features: tuple[Feature, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    view: Name
+    feature: Name | None
+
+
+@dataclass(frozen=True)
+class Use:
+    selections: tuple[Selection, ...]
+    alias: Name | None
+    renames: tuple[tuple[Name, Name], ...] = ()
+
+
+@dataclass(frozen=True)
+class Derived:
+    name: Name
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Service:
+    name: Name
+    inputs: tuple[Column, ...]
+    outputs: tuple[Use | Derived, ...]
+
+
+Declaration = Entity | Source | View | Service

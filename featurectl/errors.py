@@ -1,0 +1,56 @@
+"""Every failure that a user can cause or mend. Each says what went wrong and what to do about it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FeaturectlError(Exception):
+    """The base of all errors that featurectl raises on purpose."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class InputError(FeaturectlError, ValueError):
+    """Events, a spine, a request or a setting cannot be used as given."""
+
+
+class NotFoundError(FeaturectlError, LookupError):
+    """A name matches nothing in the plan, or there is no plan yet."""
+
+
+class ConflictError(FeaturectlError):
+    """Another writer got there first. Nothing was changed, and a retry is safe."""
+
+
+class StoreError(FeaturectlError):
+    """The registry, the log or the online store is unreachable, damaged or unfit for use."""
+
+
+def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` is most likely a slip for."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def suggest(name: str, known: Iterable[str], plural: str) -> str:
+    """A hint for an unknown name: the closest match, or else what there is to choose from."""
+    names = sorted(known)
+    if match := closest(name, names):
+        return f"did you mean `{match}`?"
+    if not names:
+        return f"there are no {plural}"
+    return f"the {plural} are: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}"
+
+
+def newer_format(what: str, found: object) -> StoreError:
+    return StoreError(
+        f"{what} has format version {found}, which this featurectl cannot read",
+        "upgrade featurectl to the version that wrote it",
+    )
