@@ -1,0 +1,1 @@
+"""Aggregates and expressions on Arrow and NumPy. Nothing here does I/O."""

@@ -1,0 +1,197 @@
+"""Converts a column, as a user gave it, to its declared type.
+
+`values.read_value` defines what each value means. The Arrow paths here are shortcuts for clean columns: each gives
+up on anything unusual, and the column is then read value by value.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types as arrow
+
+from featurectl.compiler import times
+from featurectl.compiler.types import STRING, TIMESTAMP, Type
+from featurectl.errors import InputError
+from featurectl.kernels.columns import MAX_BLOB, TIME, arrow_type, finite, known_in, matrix_of, vectors_from
+from featurectl.kernels.values import (
+    BOOL_WORDS,
+    FIRST_EPOCH_MILLIS,
+    FIRST_EPOCH_SECONDS,
+    NULL_WORDS,
+    BadValue,
+    read_value,
+)
+
+Raw: TypeAlias = pa.Array | list[Any]
+_PYTHON_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), datetime: TIME}
+_GIVE_UP = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+@dataclass(frozen=True)
+class Problem:
+    column: str
+    value: Any
+    reason: str
+
+    def __str__(self) -> str:
+        if not self.column:
+            return self.reason
+        shown = "null" if self.value is None else repr(self.value) if isinstance(self.value, str) else str(self.value)
+        return f"column `{self.column}`: {shown if len(shown) <= 80 else shown[:77] + '...'} {self.reason}"
+
+
+def convert(name: str, raw: Raw, type_: Type) -> tuple[pa.Array, dict[int, Problem]]:
+    """The typed column, with null in place of each bad value, and the problem of each bad row."""
+    try:
+        if (array := _in_bulk(raw, type_)) is not None:
+            return array, {}
+    except _GIVE_UP:
+        pass
+    values, problems = [], {}
+    for row, value in enumerate(raw if isinstance(raw, list) else python_values(raw)):
+        try:
+            values.append(read_value(value, type_))
+        except BadValue as error:
+            values.append(None)
+            shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+            problems[row] = Problem(name, shown, str(error))
+    return pa.array(values, arrow_type(type_)), problems
+
+
+def convert_strictly(name: str, raw: Raw, type_: Type, place: Callable[[int], str]) -> pa.Array:
+    array, problems = convert(name, raw, type_)
+    for row, problem in problems.items():
+        raise InputError(f"{place(row)}, {problem}", f"`{name}` is declared as {type_}: correct the value")
+    return array
+
+
+def read_time(value: Any, what: str) -> int:
+    try:
+        micros: int | None = read_value(value, TIMESTAMP)
+    except BadValue as error:
+        raise InputError(f"{what}: {value!r} {error}", "a time without a zone is read as UTC") from None
+    if micros is None:
+        raise InputError(f"{what}: {value!r} is not a time", "write one such as 2024-01-31T12:00:00Z")
+    return micros
+
+
+def python_values(array: pa.Array) -> list[Any]:
+    if arrow.is_timestamp(array.type) or arrow.is_date(array.type):
+        return list(array.to_numpy(zero_copy_only=False))  # Python's datetime cannot hold every Arrow time.
+    values: list[Any] = (array.cast(pa.binary()) if arrow.is_string(array.type) else array).to_pylist()
+    return values
+
+
+def _in_bulk(raw: Raw, type_: Type) -> pa.Array | None:
+    if isinstance(raw, list):
+        kinds = set(map(type, raw)) - {type(None)}
+        if kinds == {int, float} and type_.kind == "float":
+            kinds = {float}
+        if len(kinds) != 1 or (kind := kinds.pop()) not in _PYTHON_TYPES:
+            return None
+        raw = pa.array(raw, _PYTHON_TYPES[kind])
+    array = raw.dictionary_decode() if arrow.is_dictionary(raw.type) else raw
+    if array.null_count == len(array):
+        return pa.nulls(len(array), arrow_type(type_))
+    if array.type in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()):
+        array = array.cast(pa.string())
+        if type_ != STRING:
+            array = pc.ascii_trim_whitespace(array)
+            array = pc.if_else(pc.is_in(array, pa.array(NULL_WORDS)), None, array)
+    return _SHORTCUTS[type_.kind](array, type_)
+
+
+def _within(ints: pa.Array, low: int, high: int) -> bool:
+    extremes = pc.min_max(ints).as_py()
+    return extremes["min"] is None or bool(low <= extremes["min"] and extremes["max"] <= high)
+
+
+def _ints(array: pa.Array, type_: Type) -> pa.Array | None:
+    if arrow.is_floating(array.type):
+        array = finite(array.cast(pa.float64())).cast(pa.int64())
+        return array if _within(array, -(2**53), 2**53) else None
+    if arrow.is_string(array.type):
+        # Arrow would read 0x10 as hexadecimal. pandas writes 5.0 for an int in a column with gaps.
+        if pc.match_substring(pc.ascii_lower(array), "x").true_count:
+            return None
+        if pc.ends_with(array, ".0").true_count:
+            array = pc.replace_substring_regex(array, r"\.0$", "")
+        return array.cast(pa.int64())
+    return array.cast(pa.int64()) if arrow.is_integer(array.type) else None
+
+
+def _floats(array: pa.Array, type_: Type) -> pa.Array | None:
+    if arrow.is_decimal(array.type):
+        array = array.cast(pa.string())  # A direct cast does not give the nearest float.
+    accepted = arrow.is_floating(array.type) or arrow.is_integer(array.type) or arrow.is_string(array.type)
+    return finite(array.cast(pa.float64(), safe=False)) if accepted else None
+
+
+def _bools(array: pa.Array, type_: Type) -> pa.Array | None:
+    if arrow.is_string(array.type) or arrow.is_integer(array.type):
+        words = pc.index_in(pc.ascii_lower(array.cast(pa.string())), pa.array(list(BOOL_WORDS)))
+        return pa.array(list(BOOL_WORDS.values())).take(words) if words.null_count == array.null_count else None
+    return array if arrow.is_boolean(array.type) else None
+
+
+def _strings(array: pa.Array, type_: Type) -> pa.Array | None:
+    if arrow.is_integer(array.type):
+        return array.cast(pa.string())
+    return array if arrow.is_string(array.type) and _within(pc.binary_length(array), 0, MAX_BLOB) else None
+
+
+def _times(array: pa.Array, type_: Type) -> pa.Array | None:
+    if arrow.is_string(array.type):
+        array = _parse_times(array)
+    if arrow.is_integer(array.type):
+        units = {"ms": (FIRST_EPOCH_MILLIS, 10**15), "s": (FIRST_EPOCH_SECONDS, FIRST_EPOCH_MILLIS - 1)}
+        unit = next((unit for unit, bounds in units.items() if _within(array, *bounds)), None)
+        array = array.cast(pa.int64()).cast(pa.timestamp(unit)) if unit else array
+    if not (arrow.is_timestamp(array.type) or arrow.is_date(array.type)):
+        return None
+    if arrow.is_timestamp(array.type) and array.type.unit == "ns":
+        # A cast would round times before 1970 up, into the next microsecond.
+        array = pa.array(array.to_numpy(zero_copy_only=False).astype("datetime64[us]"), from_pandas=True)
+    array = array.cast(TIME)
+    return array if _within(array.cast(pa.int64()), times.EARLIEST, times.LATEST) else None
+
+
+def _parse_times(text: pa.Array) -> pa.Array:
+    for type_ in (TIME, pa.timestamp("us"), pa.timestamp("ns", "UTC"), pa.timestamp("ns")):
+        try:
+            # A failed cast is slow, so the first value decides whether it is worth trying.
+            text.drop_null()[:1].cast(type_)
+            return text.cast(type_)
+        except pa.ArrowInvalid:
+            continue
+    return _ints(text, TIMESTAMP) or text
+
+
+def _vectors(array: pa.Array, type_: Type) -> pa.Array | None:
+    if not (arrow.is_list(array.type) or arrow.is_large_list(array.type) or arrow.is_fixed_size_list(array.type)):
+        return None
+    items = array.flatten()
+    if not arrow.is_floating(items.type) or not _within(pc.list_value_length(array), type_.size, type_.size):
+        return None
+    known = known_in(array).copy()
+    matrix = np.zeros((len(array), type_.size), np.float32)
+    filled = items.cast(pa.float32()).fill_null(np.nan)
+    matrix[known] = matrix_of(pa.FixedSizeListArray.from_arrays(filled, type_.size))
+    known &= np.isfinite(matrix).all(axis=1)
+    matrix[~known] = 0
+    return vectors_from(matrix, known)
+
+
+_SHORTCUTS: dict[str, Callable[[pa.Array, Type], pa.Array | None]] = {
+    "int": _ints,
+    "float": _floats,
+    "bool": _bools,
+    "string": _strings,
+    "timestamp": _times,
+    "vector": _vectors,
+}

@@ -1,0 +1,54 @@
+"""Evaluates bound expressions over Arrow columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from featurectl.compiler.plan import Expr, Service
+from featurectl.compiler.types import FLOAT
+from featurectl.kernels.columns import TIME, arrow_type, finite
+from featurectl.kernels.functions import FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Scope:
+    rows: int
+    columns: dict[str, pa.Array]
+    features: Mapping[str, pa.Array] = field(default_factory=dict)
+    now: pa.Array | int = 0
+    """The time of each row, or of all."""
+
+
+def evaluate(expr: Expr, scope: Scope) -> pa.Array:
+    if expr.op == "feature":
+        return scope.features[str(expr.value)]
+    if expr.op == "column":
+        return scope.columns[str(expr.value)]
+    if expr.op == "literal":
+        return pa.repeat(pa.scalar(expr.value, arrow_type(expr.type)), scope.rows)
+    if expr.op == "now":
+        return pa.repeat(pa.scalar(scope.now, TIME), scope.rows) if isinstance(scope.now, int) else scope.now
+    result = FUNCTIONS[expr.op](*(_argument(expr, index, scope) for index in range(len(expr.args))))
+    return finite(result) if expr.type == FLOAT else result
+
+
+def _argument(call: Expr, index: int, scope: Scope) -> pa.Array | pa.Scalar:
+    arg = call.args[index]
+    # The list of an `in` can be long, so its literals are not each blown up to a column.
+    if call.op == "in" and index and arg.op == "literal":
+        return pa.scalar(arg.value, arrow_type(arg.type))
+    return evaluate(arg, scope)
+
+
+def service_schema(service: Service) -> pa.Schema:
+    return pa.schema((output.name, arrow_type(output.expr.type)) for output in service.outputs)
+
+
+def service_outputs(service: Service, scope: Scope) -> list[pa.Array]:
+    """Computes the outputs in order, and adds each to the scope for the later ones."""
+    outputs = []
+    for output in service.outputs:
+        array = scope.columns[output.name] = evaluate(output.expr, scope)
+        outputs.append(array)
+    return outputs

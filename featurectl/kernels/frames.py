@@ -1,0 +1,155 @@
+"""The kinds of table that Python callers bring: lists of dicts, dicts of lists, pandas, Polars and Arrow."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.errors import InputError, suggest
+from featurectl.kernels.columns import whole
+from featurectl.kernels.convert import Raw
+
+
+class Frame(ABC):
+    def __init__(self, data: Any, names: Iterable[Any], rows: int) -> None:
+        self.data = data
+        self.names = list(names)
+        self.rows = rows
+
+    def require(self, name: str, what: str) -> Raw:
+        """The column, which `what` must have exactly once."""
+        if self.names.count(name) > 1:
+            raise InputError(f"{what} has two columns named `{name}`", "drop or rename one of them")
+        if name in self.names:
+            return self.column(name)
+        if not self.names and not self.rows:
+            return []
+        raise InputError(f"{what} has no column `{name}`", suggest(name, map(str, self.names), "columns given"))
+
+    @abstractmethod
+    def column(self, name: str) -> Raw: ...
+
+    @abstractmethod
+    def extended(self, columns: pa.Table) -> Any:
+        """A new frame of the caller's kind, with `columns` on its right."""
+
+
+class Records(Frame):
+    """A list of dicts. A dict may leave out the columns that are null."""
+
+    def __init__(self, data: Iterable[Any], what: str) -> None:
+        records = list(data)
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise InputError(f"{what}, row {row + 1}: {record!r:.80} is not a dict", "give one dict for each row")
+        super().__init__(records, dict.fromkeys(name for record in records for name in record), len(records))
+
+    def column(self, name: str) -> Raw:
+        return [record.get(name) for record in self.data]
+
+    def extended(self, columns: pa.Table) -> Any:
+        return [{**record, **added} for record, added in zip(self.data, columns.to_pylist(), strict=True)]
+
+
+class _Columns(Frame):
+    """A dict in which each value is a column, or one value for all rows."""
+
+    def __init__(self, data: Mapping[Any, Any], what: str, vectors: Iterable[str]) -> None:
+        self._columns = {name: _as_column(value, name in vectors) for name, value in data.items()}
+        lengths = {name: len(column) for name, column in self._columns.items() if column is not None}
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
+            hint = "give lists of one length, and a value that is the same for all rows without a list"
+            raise InputError(f"the columns of {what} differ in length: {found}", hint)
+        super().__init__(data, data, next(iter(lengths.values()), 1))
+
+    def column(self, name: str) -> Raw:
+        column = self._columns[name]
+        return [self.data[name]] * self.rows if column is None else column
+
+    def extended(self, columns: pa.Table) -> Any:
+        return {**self.data, **columns.to_pydict()}
+
+
+class _Arrow(Frame):
+    def column(self, name: str) -> Raw:
+        return whole(self.data.column(name))
+
+    def extended(self, columns: pa.Table) -> Any:
+        frame = self.data
+        for field, column in zip(columns.schema, columns.columns, strict=True):
+            frame = frame.append_column(field, whole(column) if isinstance(frame, pa.RecordBatch) else column)
+        return frame
+
+
+class _Pandas(Frame):
+    def column(self, name: str) -> Raw:
+        return _as_column(self.data[name], False)
+
+    def extended(self, columns: pa.Table) -> Any:
+        pandas = sys.modules["pandas"]
+        added = columns.to_pandas(types_mapper={pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}.get)
+        # Joined by position: labels may repeat.
+        joined = pandas.concat([self.data.reset_index(drop=True), added], axis=1)
+        joined.index = self.data.index
+        return joined
+
+
+class _Polars(Frame):
+    def __init__(self, data: Any) -> None:
+        self._lazy = hasattr(data, "collect")
+        eager = data.collect() if self._lazy else data
+        super().__init__(eager, eager.columns, eager.height)
+
+    def column(self, name: str) -> Raw:
+        return _as_column(self.data[name], False)
+
+    def extended(self, columns: pa.Table) -> Any:
+        joined = self.data.hstack(sys.modules["polars"].from_arrow(columns))
+        return joined.lazy() if self._lazy else joined
+
+
+def frame_of(data: Any, what: str, vectors: Iterable[str] = ()) -> Frame:
+    """`vectors` names the columns in which a list of numbers is one value."""
+    if isinstance(data, dict | Mapping):
+        return _Columns(data, what, vectors)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return _Arrow(data, data.schema.names, data.num_rows)
+    if _is(data, "pandas", "DataFrame"):
+        return _Pandas(data, data.columns, len(data))
+    if _is(data, "polars", "DataFrame") or _is(data, "polars", "LazyFrame"):
+        return _Polars(data)
+    if hasattr(data, "__arrow_c_stream__"):
+        return frame_of(pa.table(data), what)
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        return Records(data, what)
+    hint = "give a list of dicts, a dict of lists, or a pandas, Polars or Arrow table"
+    raise InputError(f"{what} cannot be of type {type(data).__name__}", hint)
+
+
+def _is(data: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(data, getattr(sys.modules[module], name))
+
+
+def _as_column(value: Any, vector: bool) -> Raw | None:
+    if isinstance(value, list | tuple | range):
+        return None if vector and value and isinstance(value[0], int | float | np.number) else list(value)
+    if isinstance(value, str | int):
+        return None
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return whole(value)
+    if _is(value, "polars", "Series"):
+        return value.to_list() if value.dtype.is_object() else whole(value.to_arrow())
+    if not getattr(value, "ndim", 0):
+        return None
+    if value.dtype == object or value.ndim > 1:
+        return list(value)
+    if vector:
+        return None if isinstance(value, np.ndarray) else list(value)
+    try:
+        return whole(pa.array(value, from_pandas=True))
+    except pa.ArrowException:
+        return list(value)

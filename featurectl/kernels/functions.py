@@ -1,0 +1,167 @@
+"""How the local engine computes each function of `compiler.functions`. Arguments are Arrow arrays of one length."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler.times import SECOND
+from featurectl.compiler.types import INT_MAX, INT_MIN
+from featurectl.kernels.columns import flags, known_in, matrix_of, raw_values
+
+Function = Callable[..., pa.Array]
+
+
+def _by_row(function: Callable[..., Any], type_: pa.DataType, *args: pa.Array) -> pa.Array:
+    """The slow path, for the rare inputs that Arrow has no kernel for."""
+    rows = zip(*(arg.to_pylist() for arg in args), strict=True)
+    values = [None if None in row else function(*row) for row in rows]
+    if type_ == pa.int64():
+        values = [value if value is not None and INT_MIN <= value <= INT_MAX else None for value in values]
+    return pa.array(values, type_)
+
+
+def _arithmetic(floats: Function, checked: Function, exact: Callable[..., int]) -> Function:
+    def compute(*args: pa.Array) -> pa.Array:
+        if args[0].type == pa.float64():
+            return floats(*args)
+        try:
+            return checked(*args)
+        except pa.ArrowInvalid:
+            return _by_row(exact, pa.int64(), *args)
+
+    return compute
+
+
+def _remainder(left: pa.Array, right: pa.Array) -> pa.Array:
+    dtype = np.float64 if left.type == pa.float64() else np.int64
+    divisor = raw_values(right, dtype)
+    known = known_in(left) & known_in(right) & (divisor != 0)
+    # The smallest int divided by -1 overflows, and an int's remainder by -1 is its remainder by 1.
+    with np.errstate(all="ignore"):
+        return pa.array(np.fmod(raw_values(left, dtype), np.where(known & (divisor != -1), divisor, 1)), mask=~known)
+
+
+def _whole(floats: Function) -> Function:
+    return lambda x: floats(x) if x.type == pa.float64() else x
+
+
+def _round_int(value: int, digits: int) -> int:
+    unit: int = 10 ** min(max(-digits, 0), 20)
+    return (abs(value) + unit // 2) // unit * unit * (1 if value >= 0 else -1)
+
+
+def _round(x: pa.Array, digits: pa.Array | None = None) -> pa.Array:
+    if x.type == pa.int64():
+        return x if digits is None else _by_row(_round_int, pa.int64(), x, digits)
+    values, known = raw_values(x, np.float64), known_in(x)
+    places: Any = 0
+    if digits is not None:
+        places, known = np.clip(raw_values(digits, np.int64), -308, 308), known & known_in(digits)
+    up, down = 10.0 ** np.maximum(places, 0), 10.0 ** np.maximum(-places, 0)
+    with np.errstate(all="ignore"):
+        size = np.abs(values)
+        below = np.floor(size * up / down)
+        # The halfway point is taken back to the value's own scale, so that 2.675 counts as the tie it was written as.
+        rounded = (below + (size >= (below + 0.5) / up * down)) / up * down
+        return pa.array(np.where(below < 2.0**52, np.copysign(rounded, values), values), mask=~known)
+
+
+def _case(ascii_only: Function, exact: Callable[[str], str]) -> Function:
+    # Arrow maps one character to one, but Unicode's rules do not: the capital of ß is SS.
+    return lambda x: _by_row(exact, pa.string(), x) if pc.string_is_ascii(x).false_count else ascii_only(x)
+
+
+def _search(one_pattern: Function, exact: Callable[[str, str], bool]) -> Function:
+    def compute(text: pa.Array, pattern: pa.Array) -> pa.Array:
+        distinct = pc.unique(pattern)
+        if len(distinct) == 1 and distinct[0].as_py():
+            return one_pattern(text, distinct[0].as_py())
+        return _by_row(exact, pa.bool_(), text, pattern)
+
+    return compute
+
+
+def _pick(better: Function) -> Function:
+    return lambda *args: reduce(lambda best, other: pc.if_else(better(other, best), other, best), args)
+
+
+def _calendar(field: Function, **options: Any) -> Function:
+    return lambda time: field(time.cast(pa.timestamp("us")), **options)
+
+
+def _seconds_between(start: pa.Array, end: pa.Array) -> pa.Array:
+    micros = pc.subtract(end.cast(pa.int64()), start.cast(pa.int64()))
+    return pc.divide(_float(micros), float(SECOND))
+
+
+def _float(x: pa.Array) -> pa.Array:
+    return x.cast(pa.float64(), safe=False)
+
+
+def _dot(left: pa.Array, right: pa.Array) -> pa.Array:
+    with np.errstate(all="ignore"):
+        products = np.einsum("ij,ij->i", matrix_of(left), matrix_of(right), dtype=np.float64)
+    return pa.array(products, mask=~(known_in(left) & known_in(right)))
+
+
+def _cosine(left: pa.Array, right: pa.Array) -> pa.Array:
+    return pc.divide(_dot(left, right), _nonzero(pc.sqrt(pc.multiply(_dot(left, left), _dot(right, right)))))
+
+
+def _nonzero(x: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(x, 0.0), None, x)
+
+
+FUNCTIONS: dict[str, Function] = {
+    "+": _arithmetic(pc.add, pc.add_checked, operator.add),
+    "-": _arithmetic(pc.subtract, pc.subtract_checked, operator.sub),
+    "*": _arithmetic(pc.multiply, pc.multiply_checked, operator.mul),
+    "unary -": _arithmetic(pc.negate, pc.negate_checked, operator.neg),
+    "abs": _arithmetic(pc.abs, pc.abs_checked, abs),
+    "/": lambda left, right: pc.divide(left, _nonzero(right)),
+    "%": _remainder,
+    "==": pc.equal,
+    "!=": pc.not_equal,
+    "<": pc.less,
+    "<=": pc.less_equal,
+    ">": pc.greater,
+    ">=": pc.greater_equal,
+    "and": pc.and_kleene,
+    "or": pc.or_kleene,
+    "not": pc.invert,
+    "is null": pc.is_null,
+    "in": lambda x, *choices: reduce(pc.or_kleene, (pc.equal(x, choice) for choice in choices)),
+    "if": lambda condition, then, otherwise: pc.if_else(flags(condition), then, otherwise),
+    "coalesce": pc.coalesce,
+    "least": _pick(pc.less),
+    "greatest": _pick(pc.greater),
+    "float": _float,
+    "floor": _whole(pc.floor),
+    "ceil": _whole(pc.ceil),
+    "round": _round,
+    "sqrt": pc.sqrt,
+    "log": pc.ln,
+    "exp": pc.exp,
+    "pow": pc.power,
+    "lower": _case(pc.ascii_lower, str.lower),
+    "upper": _case(pc.ascii_upper, str.upper),
+    "length": lambda x: pc.utf8_length(x).cast(pa.int64()),
+    "contains": _search(pc.match_substring, operator.contains),
+    "starts_with": _search(pc.starts_with, str.startswith),
+    "ends_with": _search(pc.ends_with, str.endswith),
+    "concat": lambda *args: pc.binary_join_element_wise(*args, ""),
+    "year": _calendar(pc.year),
+    "month": _calendar(pc.month),
+    "day": _calendar(pc.day),
+    "hour": _calendar(pc.hour),
+    "minute": _calendar(pc.minute),
+    "weekday": _calendar(pc.day_of_week, count_from_zero=False),
+    "seconds_between": _seconds_between,
+    "dot": _dot,
+    "cosine": _cosine,
+}

@@ -1,0 +1,81 @@
+"""The value of features at given times, from sorted events."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from featurectl.compiler.aggregates import form_of
+from featurectl.compiler.aggregates.contract import Form, State
+from featurectl.compiler.plan import Feature, Window
+from featurectl.kernels.columns import Bools, Bytes, Ints
+from featurectl.kernels.events import Bucket, inputs_of
+from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.sweep import sweeper
+
+
+@dataclass(frozen=True)
+class Values:
+    slots: Ints
+    known: Bools
+    heap: Bytes
+
+
+class WindowReader:
+    """Answers one bucket's requests, sorted as its events are. `groups` is each request's key in the bucket."""
+
+    def __init__(self, bucket: Bucket, groups: Ints, times: Ints) -> None:
+        self._bucket, self._groups, self._times = bucket, groups, times
+        self._stops = self._first_events(Window(0, 1))
+        self._starts: dict[Window | None, Ints] = {}
+
+    def read(self, feature: Feature) -> Values:
+        bucket, form, window = self._bucket, form_of(feature), feature.window
+        if window not in self._starts:
+            self._starts[window] = self._first_events(window) if window else bucket.bounds[self._groups]
+        starts, count = self._starts[window], len(self._times)
+        inputs = inputs_of(bucket, form.state, feature.argument, feature.where)
+        values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), inputs.heap)
+        states = np.empty(count * len(form.state.empty), np.int64)
+        sweeper(form.state)(
+            inputs.values, inputs.marks, bucket.times, starts, self._stops, states, len(form.state.empty)
+        )
+        _finisher(form.state, form.finish)(states, values.slots, values.known)
+        return values
+
+    def _first_events(self, window: Window) -> Ints:
+        out = np.empty(len(self._times), np.int64)
+        _seeker()(self._bucket.times, self._bucket.bounds, self._groups, self._times, window.length, window.step, out)
+        return out
+
+
+def value_of_nothing(form: Form) -> tuple[int, bool]:
+    """The slot that an empty window gives, and whether it is known."""
+    value, known = form.finish(form.state.empty)
+    return int(np.array(value).view(np.int64)), known
+
+
+@cache
+def _seeker() -> Kernel:
+    def seek(events: Ints, bounds: Ints, groups: Ints, times: Ints, length: int, step: int, out: Ints) -> None:
+        event = 0
+        for r in range(len(times)):
+            start = (times[r] - length) // step * step
+            event, end = max(event, bounds[groups[r]]), bounds[groups[r] + 1]
+            while event < end and events[event] < start:
+                event += 1
+            out[r] = event
+
+    return compile_kernel(seek, "int[] int[] int[] int[] int int int[]!")
+
+
+@cache
+def _finisher(state: State, finish: Kernel) -> Kernel:
+    empty = state.empty
+
+    def finish_all(states: Ints, slots: Ints, known: Bools) -> None:
+        for r in range(len(slots)):
+            value, known[r] = finish(load(states, r * len(empty), empty))
+            store(slots, r, (value,))
+
+    return compile_kernel(finish_all, "int[] int[]! bool[]!", state.merge, finish)
