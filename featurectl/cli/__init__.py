@@ -1,0 +1,64 @@
+"""The `featurectl` command. Exit 0 is success, 1 a fault in the input or a failed check, 2 wrong usage."""
+
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from featurectl.cli import data, definitions, start
+from featurectl.dsl.diagnostics import CompileError
+from featurectl.errors import FeaturectlError, NotFoundError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    start.demo,
+    start.init,
+    definitions.check,
+    definitions.plan,
+    definitions.apply,
+    definitions.explain,
+    data.ingest,
+    data.materialize,
+    data.join,
+    data.get,
+    data.status,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"featurectl {metadata.version('featurectl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    folder: Annotated[Path | None, typer.Option("-C", metavar="DIR", help="Run as if started in DIR.")] = None,
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Write a feature once, and get the same value in training and serving."""
+    if folder is None:
+        return
+    if context.invoked_subcommand in ("init", "demo"):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not folder.is_dir():
+        raise NotFoundError(f"{folder} is not a folder", "give `-C` the folder that holds the project's .feat files")
+    os.chdir(folder)
+
+
+def main() -> None:
+    try:
+        app(prog_name="featurectl")
+    except CompileError as error:
+        count = len(error.diagnostics)
+        sys.exit(f"{error}\n\n{count} error{'s' * (count > 1)}")
+    except FeaturectlError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {place}{error.strerror or error}\nhint: check the path, its permissions and the disk's room")

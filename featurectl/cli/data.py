@@ -1,0 +1,153 @@
+"""Commands about events and feature values: ingest, materialize, join, get and status."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from featurectl.cli.output import Json, announce_build, counted, note, plain, print_json, print_table, progress_bar
+from featurectl.compiler import times
+
+if TYPE_CHECKING:
+    from featurectl.store import FeatureStore
+
+
+class Engine(StrEnum):
+    LOCAL = "local"
+
+
+_Engine = Annotated[Engine, typer.Option(help="Where the work runs.")]
+_Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
+_Nulls = Annotated[
+    list[str] | None, typer.Option("--null", metavar="TEXT", help="CSV text that is null in string columns too.")
+]
+_FILES = {
+    "applied": "the .feat files match it",
+    "changed": "the .feat files differ: run `featurectl plan`",
+    "invalid": "the .feat files do not compile: run `featurectl check`",
+}
+_STATES = {
+    "current": "current",
+    "behind": "behind the log: run `featurectl materialize`",
+    "held": "held before {until}",
+    "missing": "missing: run `featurectl materialize`",
+    "unknown": "unknown",
+}
+
+
+def _store() -> "FeatureStore":
+    from featurectl.store import FeatureStore
+
+    return FeatureStore()
+
+
+def ingest(
+    source: Annotated[str, typer.Argument(help="A source of the applied plan.")],
+    files: Annotated[list[Path], typer.Argument(help="CSV, Parquet or JSON Lines, compressed or not.", readable=False)],
+    time: Annotated[str | None, typer.Option(metavar="T", help="The time of all events, if the file has none.")] = None,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Set bad rows aside and go on.")] = False,
+    nulls: _Nulls = None,
+    as_json: Json = False,
+) -> None:
+    """Append files to a source's log, all or nothing."""
+    with progress_bar(f"ingesting {source}") as progress:
+        result = _store().ingest(
+            source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress
+        )
+    for warning in result.warnings:
+        note(f"warning: {warning}")
+    if as_json:
+        return print_json(result)
+    for path in result.already_ingested:
+        print(f"{path} was already ingested, and is skipped.")
+    dropped = f", and dropped {counted(result.duplicates, 'duplicate')}" if result.duplicates else ""
+    print(f"Ingested {counted(result.events, 'event')} into {source}{dropped}.")
+    if result.bad_rows:
+        print(f"Skipped {counted(result.bad_rows, 'bad row')}, kept in {result.bad_rows_file}")
+    return note("Run `featurectl materialize` to put them online.") if result.events else None
+
+
+def materialize(
+    until: Annotated[str | None, typer.Option(metavar="T", help="Rebuild from the events before T.")] = None,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Rebuild every view from its log.")] = False,
+    engine: _Engine = Engine.LOCAL,
+    as_json: Json = False,
+) -> None:
+    """Bring the online rows up to the log."""
+    reports = _store().materialize(until=until, rebuild=rebuild, on_build=announce_build)
+    ends = [None if report.until is None else times.format_time(report.until) for report in reports]
+    if as_json:
+        views = [{**plain(report), "until": end} for report, end in zip(reports, ends, strict=True)]
+        return print_json({"views": views})
+    return print_table(
+        (
+            report.view,
+            f"{'built' if report.rebuilt else 'updated'} {counted(report.rows, 'row')}"
+            + (f" from events before {end}" if end else "")
+            if report.rows or report.rebuilt
+            else "up to date",
+        )
+        for report, end in zip(reports, ends, strict=True)
+    )
+
+
+def join(
+    service: _Service,
+    spine: Annotated[
+        Path, typer.Argument(help="A file with the keys, the inputs and a time on each row.", readable=False)
+    ],
+    time: Annotated[str, typer.Option(metavar="COLUMN", help="The spine's time column.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .parquet, .csv or .jsonl file.")],
+    nulls: _Nulls = None,
+    engine: _Engine = Engine.LOCAL,
+    as_json: Json = False,
+) -> None:
+    """Write a training set: the spine's columns, then each row's features as of its time."""
+    with progress_bar(f"joining {service}") as progress:
+        result = _store().join(service, spine, time, output, nulls=nulls or (), on_progress=progress)
+    if as_json:
+        print_json(result)
+    else:
+        print(f"Wrote {counted(result.rows, 'row')} with {counted(result.features, 'feature')} to {output}")
+
+
+def get(
+    service: _Service,
+    pairs: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Each key and input.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="T", help="Look up at T instead of now.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Look up one entity's features online."""
+    request: dict[str, str] = {}
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        if not equals or name in request:
+            raise typer.BadParameter(f"`{pair}`: give each key and input once, as KEY=VALUE")
+        request[name] = value
+    [row] = _store().get_online_features(service, request, at).to_pylist()
+    if as_json:
+        print_json(row)
+    else:
+        print_table((name, json.dumps(value, default=plain, ensure_ascii=False)) for name, value in row.items())
+
+
+def status(as_json: Json = False) -> None:
+    """Show the applied plan, each source's log, and how far each view's online rows have got."""
+    report = _store().status()
+    if as_json:
+        print_json(report)
+    elif not report.version:
+        print("No plan has been applied: run `featurectl apply`.")
+    else:
+        print(f"plan {report.version}, applied at {report.applied_at}; {_FILES[report.files]}")
+        print(f"online store: {report.online_store}\n")
+        print_table([("source", "events"), *((source.name, f"{source.events:,}") for source in report.sources)])
+        print()
+        views = ((view.name, view.version, _STATES[view.state].format(until=view.until)) for view in report.views)
+        print_table([("view", "version", "online rows"), *views])
+        print(f"\nservices: {', '.join(report.services) or 'none'}")
+    if report.online_error:
+        note(f"error: {report.online_error}")
+        raise typer.Exit(1)

@@ -1,0 +1,133 @@
+"""Commands about the `.feat` files: check, plan, apply and explain."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from featurectl.cli.output import Json, announce_build, counted, print_json, print_table
+from featurectl.compiler.binder import compile_files
+from featurectl.compiler.diff import Change
+from featurectl.compiler.explain import explain as explain_declaration
+from featurectl.dsl.diagnostics import CompileError
+from featurectl.dsl.files import read_files
+from featurectl.errors import InputError
+
+_COLOURS = {"+": "green", "-": "red", "~": "yellow"}
+_MARKS = {"add": "+", "change": "~", "remove": "-"}
+
+
+def check(as_json: Json = False) -> None:
+    """Compile the .feat files, and report every error."""
+    try:
+        compiled = compile_files(read_files(Path.cwd()))
+    except CompileError as error:
+        if not as_json:
+            raise
+        errors = [
+            {
+                "file": d.span.file.path,
+                "line": d.span.line,
+                "column": d.span.column,
+                "message": d.message,
+                "hint": d.hint,
+            }
+            for d in error.diagnostics
+        ]
+        print_json({"ok": False, "errors": errors})
+        raise typer.Exit(1) from None
+    if as_json:
+        names = {
+            kind: [item.name for item in getattr(compiled, kind)]
+            for kind in ("entities", "sources", "views", "services")
+        }
+        return print_json({"ok": True, "errors": [], **names})
+    features = sum(len(view.features) for view in compiled.views)
+    return print(
+        f"ok: {counted(len(compiled.entities), 'entity', 'entities')}, {counted(len(compiled.sources), 'source')}, "
+        f"{counted(len(compiled.views), 'view')} with {counted(features, 'feature')}, "
+        f"{counted(len(compiled.services), 'service')}"
+    )
+
+
+def plan(as_json: Json = False) -> None:
+    """Show what `apply` would change."""
+    from featurectl.store import FeatureStore
+
+    proposal = FeatureStore().plan()
+    if as_json:
+        print_json({"version": proposal.base.version, "changes": proposal.changes})
+    elif proposal.changes:
+        _print_changes(proposal.changes)
+        print(f"{counted(len(proposal.changes), 'change')}. Run `featurectl apply` to make them.")
+    else:
+        print(f"No changes: plan {proposal.base.version} matches the files.")
+
+
+def apply(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing things.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Build new and changed views, then switch to the new plan."""
+    from featurectl.store import FeatureStore
+
+    store = FeatureStore()
+    proposal = store.plan()
+    if not as_json:
+        _print_changes(proposal.changes)
+    removed = ", ".join(f"{change.kind} `{change.name}`" for change in proposal.changes if change.destructive)
+    if removed and not yes and not (sys.stdin.isatty() and typer.confirm(f"Remove {removed}?", err=True)):
+        raise InputError(f"this would remove {removed}, so nothing was applied", "pass `--yes` to go ahead")
+    outcome = store.apply(proposal, on_build=announce_build)
+    if as_json:
+        print_json(outcome)
+    else:
+        print(f"Applied plan {outcome.version}." if outcome.changes else f"No changes: plan {outcome.version} stands.")
+
+
+def _print_changes(changes: Sequence[Change]) -> None:
+    for change in changes:
+        mark = _MARKS[change.action]
+        remark = "  (builds its online rows)" if change.builds else ""
+        remark = "  (its log is kept)" if change.destructive and change.kind == "source" else remark
+        header, lines = f"{change.kind} {change.name}", change.lines
+        if change.action != "change":
+            header, lines = lines[0][2:], lines[1:]
+        typer.secho(f"{mark} {header}{remark}", fg=_COLOURS[mark], bold=True)
+        for line in lines:
+            typer.secho(f"    {line}", fg=_COLOURS[line[0]])
+        print()
+
+
+def explain(
+    name: Annotated[str, typer.Argument(help="An entity, source, view or service.")], as_json: Json = False
+) -> None:
+    """Show what a declaration compiles to: its plan, its tiles and its online bytes per entity."""
+    report = explain_declaration(compile_files(read_files(Path.cwd())), name)
+    if as_json:
+        print_json(report)
+    else:
+        _print_explanation(report)
+
+
+def _print_explanation(report: dict[str, Any]) -> None:
+    print("\n  ".join(report["definition"]))
+    if "used_by" in report:
+        print(f"\n  used by: {', '.join(report['used_by']) or 'no view'}")
+    if "series" in report:
+        tiles = [
+            (s["step"] or "-", s["keeps"] or "all history", s["most_tiles"], s["tile_bytes"], ", ".join(s["features"]))
+            for s in report["series"]
+        ]
+        print()
+        print_table([("step", "keeps", "most tiles", "tile bytes", "features"), *tiles], "  ")
+        size, expiry = report["bytes_per_entity"], report["expiry_seconds"]
+        extra = ", plus its strings and vectors" if report["variable_size"] else ""
+        print(f"\n  online bytes per entity: {size['one_event']:,} with one event, {size['most']:,} at most{extra}")
+        print(f"  expiry in Redis: {f'{expiry / 3600:,.1f} hours after the last write' if expiry else 'never'}")
+        print(f"  version: {report['version']}")
+    for view in report.get("views", []):
+        print()
+        _print_explanation(view)

@@ -1,0 +1,1 @@
+"""The projects that `featurectl init` and `featurectl demo` write."""

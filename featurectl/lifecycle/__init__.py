@@ -1,0 +1,1 @@
+"""The operations that span the registry, the logs and the online store."""

@@ -1,0 +1,106 @@
+"""The gate. Every event passes it once: it is validated, dropped if it is a duplicate, and stamped.
+
+Nothing downstream validates or deduplicates again.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Source
+from featurectl.compiler.types import INT, TIMESTAMP
+from featurectl.kernels.columns import TIME, flags, known_in, raw_values, whole
+from featurectl.kernels.convert import Problem, Raw, convert
+from featurectl.offline.duck import Duck, field
+from featurectl.offline.log import ARRIVED, POSITION, Log, Range
+
+
+def validate(source: Source, raw: Mapping[str, Raw], now: int) -> tuple[pa.Table, dict[int, Problem]]:
+    """The good rows, typed, and the first problem of each bad one."""
+    columns: dict[str, pa.Array] = {}
+    problems: dict[int, Problem] = {}
+    for column in source.columns:
+        columns[column.name], found = convert(column.name, raw[column.name], column.type)
+        problems = found | problems
+    time = columns[source.time]
+    for row in np.flatnonzero(~known_in(time)).tolist():
+        problems.setdefault(row, Problem(source.time, None, "is not allowed: every event needs a time"))
+    arrived = (
+        pc.min_element_wise(columns[source.arrived], pa.scalar(now, TIME)) if source.arrived else pa.scalar(now, TIME)
+    )
+    ahead = pc.greater(pc.subtract(time, arrived).cast(pa.int64()), times.MAX_AHEAD)
+    for row in np.flatnonzero(flags(ahead)).tolist():
+        arrival = times.format_time((arrived[row] if source.arrived else arrived).value)
+        reason = f"is in the future: more than 5 minutes ahead of the event's arrival at {arrival}"
+        problems.setdefault(row, Problem(source.time, times.format_time(time[row].value), reason))
+    table = pa.table(columns)
+    if problems:
+        good = np.ones(table.num_rows, np.bool_)
+        good[list(problems)] = False
+        table = table.filter(good)
+    return table, dict(sorted(problems.items()))
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Validated events in a scratch file. Column `s{i}` is the source's i-th, and `n` numbers the rows."""
+
+    path: Path
+    rows: int
+    next_number: int
+    oldest: int
+    newest: int
+
+
+def stage(source: Source, events: Iterable[pa.Table], path: Path, first_number: int = 0) -> Staged:
+    rows, oldest, newest = 0, times.LATEST, times.EARLIEST
+    writer = None
+    try:
+        for table in events:
+            if not table.num_rows:
+                continue
+            stamps = raw_values(whole(table[source.time]), np.int64)
+            oldest, newest = min(oldest, int(stamps.min())), max(newest, int(stamps.max()))
+            table = table.rename_columns([f"s{i}" for i in range(table.num_columns)])
+            table = table.append_column("n", pa.array(first_number + rows + np.arange(table.num_rows)))
+            writer = writer or pq.ParquetWriter(path, table.schema, use_dictionary=False, write_statistics=False)
+            writer.write_table(table, 125_000)
+            rows += table.num_rows
+    finally:
+        if writer:
+            writer.close()
+    return Staged(path, rows, first_number + rows, oldest, newest)
+
+
+def admit(duck: Duck, log: Log, staged: Sequence[Staged], digests: Iterable[str] = ()) -> int:
+    """Commits the staged events that are not duplicates. Returns how many that is."""
+    staged = [file for file in staged if file.rows]
+    end = log.end + max((file.next_number for file in staged), default=0)
+    return log.append(_stamped(duck, log, staged) if staged else [], end, digests)
+
+
+def _stamped(duck: Duck, log: Log, staged: Sequence[Staged]) -> Iterator[pa.Table]:
+    source = log.source
+    names = [column.name for column in source.columns]
+    time = f"s{names.index(source.time)}"
+    events = duck.parquet("staged_files", [str(file.path) for file in staged])
+    if source.id:
+        id_ = f"s{names.index(source.id)}"
+        repeats = f"SELECT n FROM {events} WHERE {id_} IS NOT NULL QUALIFY n > min(n) OVER (PARTITION BY {id_}, {time})"
+        span = Range(min(file.oldest for file in staged), max(file.newest for file in staged) + 1)
+        if logged := duck.events(log, [source.id, source.time], span):
+            same = f"{id_} = {field(log, source.id)} AND {time} = {field(log, source.time)}"
+            repeats += f" UNION ALL SELECT n FROM {events} SEMI JOIN {logged} ON {same}"
+        events += f" ANTI JOIN ({repeats}) USING (n)"
+    now = pa.scalar(times.now(), TIME)
+    types = [*(column.type for column in source.columns), INT, TIMESTAMP]
+    for batch in duck.stream(f"SELECT * FROM {events} ORDER BY {time}, n", types):
+        columns = dict(zip(names, batch.columns, strict=False))
+        arrived = columns[source.arrived].cast(TIME).fill_null(now) if source.arrived else pa.repeat(now, len(batch))
+        yield pa.table(columns | {ARRIVED: arrived, POSITION: pc.add(batch["n"], log.end)})

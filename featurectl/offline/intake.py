@@ -1,0 +1,187 @@
+"""The two ways into a log: files, and events given in Python. Each call is one commit, or none."""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Source
+from featurectl.errors import ConflictError, InputError, closest
+from featurectl.kernels.columns import TIME
+from featurectl.kernels.convert import Raw
+from featurectl.kernels.frames import Frame, Records, frame_of
+from featurectl.offline import gate
+from featurectl.offline.catalog import Logs
+from featurectl.offline.duck import connect
+from featurectl.offline.log import Log
+from featurectl.offline.readers import open_reader
+from featurectl.offline.readers.base import BadRow, Reader
+from featurectl.workspace import Workspace
+
+_ATTEMPTS = 20
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Ingested:
+    source: str
+    events: int = 0
+    duplicates: int = 0
+    bad_rows: int = 0
+    bad_rows_file: str | None = None
+    already_ingested: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    time: int | None = None
+    """The time of every event, for a file that has no time column."""
+    skip_bad_rows: bool = False
+    nulls: tuple[str, ...] = ()
+    """Text that is null in any column of a CSV file."""
+
+
+def push(workspace: Workspace, logs: Logs, source: Source, events: Any) -> Ingested:
+    what = f"the push to `{source.name}`"
+    frame = frame_of(events, what, [column.name for column in source.columns if column.type.kind == "vector"])
+    if isinstance(frame, Records) or isinstance(events, dict):
+        _check_spelling(source, frame.names, what)
+        raw = {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
+    else:
+        raw = {column.name: frame.require(column.name, what) for column in source.columns}
+    table, problems = gate.validate(source, raw, times.now())
+    for row, problem in problems.items():
+        raise InputError(f"{what}, row {row + 1}, {problem}", "correct the event and push again: none was stored")
+    with connect(workspace) as duck:
+        staged = gate.stage(source, [table], duck.scratch / "events.parquet")
+        admitted = _commit(workspace, logs, source, lambda log: gate.admit(duck, log, [staged]))
+    return Ingested(source.name, admitted, staged.rows - admitted)
+
+
+def ingest(
+    workspace: Workspace,
+    logs: Logs,
+    source: Source,
+    paths: Sequence[Path],
+    options: FileOptions,
+    progress: Callable[[int, int], None],
+) -> Ingested:
+    """`progress` is told the bytes read so far, and the bytes in all."""
+    result = Ingested(source.name)
+    readers = [open_reader(path, options.nulls) for path in paths]
+    total, done = sum(reader.size for reader in readers), 0
+    staged: dict[str, tuple[Path, gate.Staged]] = {}
+    before = logs.open(source)
+    with connect(workspace) as duck:
+        bad_rows = duck.scratch / "bad-rows.jsonl"
+        for reader in readers:
+            digest = _digest(reader.path, options)
+            if digest in staged or before.has_file(digest):
+                result.already_ingested.append(str(reader.path))
+            else:
+                tables = _validated(reader, source, options, result, bad_rows)
+                tables = _reporting(tables, reader, done, total, progress)
+                first = max((file.next_number for _, file in staged.values()), default=0)
+                staged[digest] = reader.path, gate.stage(source, tables, duck.scratch / f"{digest}.parquet", first)
+            done += reader.size
+            progress(done, total)
+        if result.bad_rows:
+            kept = (
+                workspace.folder("bad-rows") / f"{source.name}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:8]}.jsonl"
+            )
+            result.bad_rows_file = str(bad_rows.replace(kept))
+
+        def admit(log: Log) -> None:
+            # Another ingest of the same file may have committed while this one was reading.
+            for digest in [digest for digest in staged if log.has_file(digest)]:
+                result.already_ingested.append(str(staged.pop(digest)[0]))
+            # A file that gave no events is not recorded, so that it can be tried again under a mended declaration.
+            files = {digest: file for digest, (_, file) in staged.items() if file.rows}
+            result.events = gate.admit(duck, log, list(files.values()), files)
+            result.duplicates = sum(file.rows for file in files.values()) - result.events
+
+        _commit(workspace, logs, source, admit)
+    return result
+
+
+def _commit(workspace: Workspace, logs: Logs, source: Source, admit: Callable[[Log], _Result]) -> _Result:
+    with workspace.lock(f"log-{source.name}"):
+        for attempt in range(1, _ATTEMPTS):
+            try:
+                return admit(logs.open(source))
+            except ConflictError:
+                time.sleep(0.02 * attempt)
+        return admit(logs.open(source))
+
+
+def _digest(path: Path, options: FileOptions) -> str:
+    """The same file at another `--time` is another snapshot of its table, not a repeat."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(str(options.time).encode())
+    return digest.hexdigest()[:32]
+
+
+def _reporting(
+    tables: Iterator[pa.Table], reader: Reader, done: int, total: int, progress: Callable[[int, int], None]
+) -> Iterator[pa.Table]:
+    for table in tables:
+        progress(done + reader.position, total)
+        yield table
+
+
+def _validated(
+    reader: Reader, source: Source, options: FileOptions, result: Ingested, bad_rows: Path
+) -> Iterator[pa.Table]:
+    names = [column.name for column in source.columns]
+    required = [name for name in names if name != source.time or options.time is None]
+    seen: dict[str, None] = {}
+    for batch in reader.batches(names, required, {source.time: "; if the file has no times, give one with `--time`"}):
+        seen |= dict.fromkeys(batch.frame.names)
+        table, problems = gate.validate(source, _columns(batch.frame, source, options, reader.path), times.now())
+        if bad := batch.locate(problems):
+            if not options.skip_bad_rows:
+                if source.time not in seen and seen and options.time is None:
+                    _check_spelling(source, list(seen), str(reader.path))
+                hint = "correct it, or pass `--skip-bad-rows` to set such rows aside. Nothing was ingested"
+                raise InputError(str(bad[0]), hint)
+            _set_aside(bad, bad_rows)
+            result.bad_rows += len(bad)
+        yield table
+    if seen:
+        _check_spelling(source, list(seen), str(reader.path))
+        result.warnings += [f"{reader.path} has no `{name}`, so it is null" for name in required if name not in seen]
+
+
+def _columns(frame: Frame, source: Source, options: FileOptions, path: Path) -> dict[str, Raw]:
+    raw = {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
+    if options.time is not None:
+        if source.time in frame.names:
+            raise InputError(f"{path} has its own times, in `{source.time}`", "leave out `--time`")
+        raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), frame.rows)
+    return raw
+
+
+def _check_spelling(source: Source, given: Sequence[Any], what: str) -> None:
+    """Records may leave a column out. But if none has it, and they have one very like it, that is a slip."""
+    declared = [column.name for column in source.columns]
+    strangers = [str(name) for name in given if name not in declared]
+    for name in declared:
+        if name not in given and (match := closest(name, strangers, cutoff=0.8)):
+            hint = f"rename `{match}` to `{name}`; if they differ, give `{name}` as null"
+            raise InputError(f"{what} has no column `{name}`, but has `{match}`", hint)
+
+
+def _set_aside(rows: list[BadRow], path: Path) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            record = {"file": row.file, row.unit: row.number, **asdict(row.problem), "text": row.text}
+            file.write(json.dumps(record, default=str, ensure_ascii=False) + "\n")

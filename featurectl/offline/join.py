@@ -1,0 +1,138 @@
+"""The point-in-time join: each request row's features, as they stood at that row's time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler.aggregates import form_of
+from featurectl.compiler.plan import Column, Feature, Plan, Service
+from featurectl.compiler.types import TIMESTAMP
+from featurectl.errors import InputError
+from featurectl.kernels.columns import Ints, from_slots, known_in, raw_values, whole
+from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.windows import Values, WindowReader, value_of_nothing
+from featurectl.offline.buckets import read_buckets
+from featurectl.offline.duck import Duck
+from featurectl.offline.log import Log, Range
+
+
+def spine_columns(service: Service, time: str) -> tuple[Column, ...]:
+    """The columns that a join reads from its spine."""
+    for column in service.request:
+        if column.name == time and column.type != TIMESTAMP:
+            raise InputError(f"`{time}` cannot be the time: it has type {column.type}", "name the spine's time column")
+    return tuple(dict.fromkeys((*service.request, Column(time, TIMESTAMP))))
+
+
+def check_no_clash(service: Service, names: Sequence[str], what: str) -> None:
+    for output in service.outputs:
+        if output.name in names:
+            message = f"{what} already has a column `{output.name}`, which service `{service.name}` puts out"
+            raise InputError(message, "drop or rename that column")
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """Lookups that read one log by the same keys share a scan and a sort."""
+
+    source: str
+    key_columns: tuple[str, ...]
+    request_columns: tuple[str, ...]
+
+
+class Join:
+    """Every call reads the logs as they were when this was made, so a spine joined in slices sees one history."""
+
+    def __init__(self, plan: Plan, service: Service, open_log: Callable[[str], Log]) -> None:
+        self._service = service
+        self._scans: dict[_Scan, dict[str, Feature]] = {}
+        for lookup in service.lookups:
+            view = plan.view(lookup.view)
+            scan = _Scan(view.source, tuple(key.column for key in view.keys), lookup.columns)
+            self._scans.setdefault(scan, {}).update({f"{lookup.name}.{n}": view.feature(n) for n in lookup.features})
+        self._logs = {source: open_log(source) for source in {scan.source for scan in self._scans}}
+
+    @property
+    def bytes_per_row(self) -> int:
+        """Roughly what each spine row costs in memory while it is joined."""
+        types = [feature.type for features in self._scans.values() for feature in features.values()]
+        types += [output.expr.type for output in self._service.outputs if output.expr.op != "feature"]
+        return 32 + sum(9 + 8 * type_.size + 64 * type_.is_blob for type_ in types)
+
+    def __call__(self, duck: Duck, spine: dict[str, pa.Array], time: str) -> pa.Table:
+        times = raw_values(spine[time], np.int64)
+        features: dict[str, pa.Array] = {}
+        for scan, wanted in self._scans.items():
+            keys = [spine[name] for name in scan.request_columns]
+            arrays = _join_scan(duck, self._logs[scan.source], scan.key_columns, list(wanted.values()), keys, times)
+            features.update(zip(wanted, arrays, strict=True))
+        outputs = service_outputs(self._service, Scope(len(times), dict(spine), features, spine[time]))
+        return pa.Table.from_arrays(outputs, schema=service_schema(self._service))
+
+
+def _join_scan(
+    duck: Duck, log: Log, key_columns: Sequence[str], features: list[Feature], keys: list[pa.Array], times: Ints
+) -> list[pa.Array]:
+    indexes, distinct = _number_keys(keys)
+    results = [_Result(feature, indexes) for feature in features]
+    if len(distinct[0]):
+        requests = duck.table("requests", {"k": indexes, "t": times, "r": np.arange(len(times))})
+        order = raw_values(
+            whole(duck.fetch(f"SELECT r FROM {requests} WHERE k IS NOT NULL ORDER BY k, t")["r"]), np.int64
+        )
+        counts = np.bincount(raw_values(indexes.drop_null(), np.int32), minlength=len(distinct[0]))
+        bounds = np.concatenate(([0], np.cumsum(counts)))
+        for bucket in read_buckets(duck, log, key_columns, features, _needed(features, times), distinct):
+            present = raw_values(bucket.keys[0], np.int32)
+            groups = np.repeat(np.arange(len(present)), counts[present])
+            skipped = bounds[present] - (np.cumsum(counts[present]) - counts[present])
+            rows = order[np.arange(len(groups)) + skipped[groups]]
+            reader = WindowReader(bucket, groups, times[rows])
+            for feature, result in zip(features, results, strict=True):
+                result.put(rows, reader.read(feature))
+    return [result.finish() for result in results]
+
+
+def _number_keys(keys: list[pa.Array]) -> tuple[pa.Array, list[pa.Array]]:
+    """Each row's index among the distinct keys, null if any part of its key is null, and those keys."""
+    encoded = keys[0].dictionary_encode()
+    distinct = [encoded.dictionary]
+    for key in keys[1:]:
+        part = key.dictionary_encode()
+        size = max(len(part.dictionary), 1)
+        encoded = pc.add(pc.multiply(encoded.indices.cast(pa.int64()), size), part.indices).dictionary_encode()
+        earlier, latest = np.divmod(raw_values(encoded.dictionary, np.int64), size)
+        distinct = [*(array.take(earlier) for array in distinct), part.dictionary.take(latest)]
+    return encoded.indices, distinct
+
+
+def _needed(features: list[Feature], times: Ints) -> Range:
+    starts = [feature.window.start(int(times.min())) for feature in features if feature.window]
+    return Range(min(starts) if len(starts) == len(features) else None, int(times.max()))
+
+
+class _Result:
+    """One feature's column, filled in as the buckets go by. Until then a row has the value of an empty window."""
+
+    def __init__(self, feature: Feature, indexes: pa.Array) -> None:
+        slot, known = value_of_nothing(form_of(feature))
+        self._type = feature.type
+        self._slots = np.full(len(indexes), slot)
+        self._known = known_in(indexes) & known
+        self._blobs: list[pa.Array] = []
+
+    def put(self, rows: Ints, values: Values) -> None:
+        slots = values.slots
+        if self._type.is_blob:
+            # The bucket's heap is about to go, so the values are copied out, and the slots number them instead.
+            slots = sum(map(len, self._blobs)) + np.arange(len(rows))
+            self._blobs.append(from_slots(values.slots, values.known, self._type, values.heap))
+        self._slots[rows], self._known[rows] = slots, values.known
+
+    def finish(self) -> pa.Array:
+        if self._blobs:
+            return pa.concat_arrays(self._blobs).take(pa.array(self._slots, mask=~self._known))
+        return from_slots(self._slots, self._known, self._type)

@@ -1,0 +1,58 @@
+"""Builds training sets: a spine in, the spine and its features out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from featurectl.compiler.plan import Plan, Service
+from featurectl.kernels.frames import frame_of
+from featurectl.offline.catalog import Logs
+from featurectl.offline.duck import connect
+from featurectl.offline.join import Join, check_no_clash, spine_columns
+from featurectl.offline.readers import open_reader
+from featurectl.offline.spines import SpineFile, typed_spine
+from featurectl.offline.writers import format_of, open_writer
+from featurectl.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Joined:
+    service: str
+    rows: int
+    features: int
+    output: str
+
+
+class TrainingSets:
+    def __init__(self, workspace: Workspace, logs: Logs, plan: Plan, service: Service, time: str) -> None:
+        self._workspace, self._service, self._time = workspace, service, time
+        self._columns = spine_columns(service, time)
+        self._join = Join(plan, service, lambda name: logs.open(plan.source(name)))
+
+    def from_frame(self, spine: Any) -> Any:
+        frame = frame_of(spine, "the spine", [column.name for column in self._columns if column.type.kind == "vector"])
+        check_no_clash(self._service, frame.names, "the spine")
+        typed = typed_spine(frame, self._columns, self._time)
+        with connect(self._workspace) as duck:
+            features = self._join(duck, typed, self._time)
+        return frame.extended(features)
+
+    def from_file(
+        self, path: Path, output: Path, nulls: tuple[str, ...], progress: Callable[[int, int], None]
+    ) -> Joined:
+        """A spine too large for memory is joined in slices, each of which reads the log for its own keys and times."""
+        keep_text = format_of(output) == "csv"
+        reader = open_reader(path, nulls)
+        spine = SpineFile(reader, self._columns, self._time, keep_text)
+        rows = 0
+        with open_writer(output) as write:
+            for piece in spine.slices(self._workspace.settings.memory * 3 // 8, self._join.bytes_per_row):
+                check_no_clash(self._service, piece.own.column_names, str(path))
+                with connect(self._workspace) as duck:
+                    features = self._join(duck, piece.typed, self._time)
+                write(frame_of(piece.own, str(path)).extended(features).replace_schema_metadata())
+                rows += piece.own.num_rows
+                progress(reader.position, reader.size)
+                del piece, features
+        return Joined(self._service.name, rows, len(self._service.outputs), str(output))

@@ -1,0 +1,78 @@
+"""Writes a training set as Parquet, CSV or JSON Lines. The file appears whole, or not at all."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from featurectl.compiler import times
+from featurectl.errors import InputError
+from featurectl.kernels.columns import finite, whole
+
+_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+
+
+def format_of(path: Path) -> str:
+    suffix = (path.with_suffix("") if path.suffix in _CODECS else path).suffix.lower()
+    if suffix not in _FORMATS or path.is_dir():
+        raise InputError(f"cannot tell what to write to {path}", "name a file that ends in .parquet, .csv or .jsonl")
+    if not path.parent.is_dir():
+        raise InputError(f"the folder {path.parent} does not exist", "create it, or write somewhere else")
+    return _FORMATS[suffix]
+
+
+def json_value(value: Any) -> str:
+    """For `json.dumps(default=...)`."""
+    return times.format_time(times.to_micros(value)) if isinstance(value, datetime) else str(value)
+
+
+@contextmanager
+def open_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
+    kind = format_of(path)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    writer: Any = None
+
+    def write(table: pa.Table) -> None:
+        nonlocal writer
+        if kind == "jsonl":
+            return _write_json(table, sink)
+        table = _flattened(table) if kind == "csv" else table
+        writer = writer or (pyarrow.csv.CSVWriter if kind == "csv" else pq.ParquetWriter)(sink, table.schema)
+        writer.write_table(table)
+        return None
+
+    try:
+        with pa.output_stream(str(partial), _CODECS.get(path.suffix)) as sink:
+            try:
+                yield write
+            finally:
+                if writer:
+                    writer.close()
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_json(table: pa.Table, sink: pa.NativeFile) -> None:
+    for index, column in enumerate(table.columns):
+        if pa.types.is_floating(column.type):  # JSON has no NaN.
+            table = table.set_column(index, table.field(index), finite(whole(column)))
+    for batch in table.to_batches(20_000):
+        sink.write("".join(json.dumps(row, default=json_value) + "\n" for row in batch.to_pylist()).encode())
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    """CSV has no lists or structs, so those are written as JSON."""
+    for index, column in enumerate(table.columns):
+        if pa.types.is_nested(column.type):
+            texts = [None if value is None else json.dumps(value, default=json_value) for value in column.to_pylist()]
+            table = table.set_column(index, table.field(index).name, pa.array(texts, pa.string()))
+    return table

@@ -1,0 +1,1 @@
+"""Packed rows, the stores that hold them, and the lookup."""

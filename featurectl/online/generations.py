@@ -1,0 +1,139 @@
+"""Generations: which build of a view's rows is being served, and how far into the log it has got.
+
+Each view version has a *head* record that names its current generation. A lookup reads the head together with
+the rows, so it sees one generation whole, and notices when the store has lost its data. A *roster* lists every
+generation that may have rows in the store, so that those of a killed build are found and dropped.
+"""
+
+import json
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from featurectl.compiler.plan import View
+from featurectl.errors import StoreError, newer_format
+from featurectl.online.store import OnlineStore, Writes
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    id: str
+    log: str
+    """The identity of the log that it was built from."""
+    position: int
+    """It holds every event before this place in the log."""
+    until: int | None
+    """If set, it holds only events before this time."""
+
+
+@dataclass(frozen=True)
+class Head:
+    key: bytes
+    stored: bytes
+    generation: Generation | None
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Moves one head to `generation`, along with the rows that bring it there."""
+
+    head: Head
+    generation: Generation
+    rows: Writes
+
+
+class Generations:
+    def __init__(self, store: OnlineStore, namespace: str) -> None:
+        self.store = store
+        self._prefix = f"fc:{namespace}:"
+        self._roster = f"{self._prefix}roster".encode()
+
+    def head_key(self, view: View) -> bytes:
+        return f"{self._prefix}head:{view.name}:{view.version}".encode()
+
+    def row_prefix(self, generation_id: str) -> bytes:
+        return f"{self._prefix}{generation_id}:".encode()
+
+    def heads(self, views: Sequence[View]) -> list[Head]:
+        keys = [self.head_key(view) for view in views]
+        return [Head(key, stored, parse_head(stored)) for key, stored in zip(keys, self.store.read(keys), strict=True)]
+
+    def begin(self, view: View) -> str:
+        """Enrols a new generation, before any of its rows is written."""
+        generation_id = secrets.token_hex(5)
+        while True:
+            stored, roster = self._read_roster()
+            roster[generation_id] = self.head_key(view).decode()
+            if self.store.swap({self._roster: stored}, [self._roster_write(roster)]):
+                return generation_id
+
+    def enrolled(self) -> set[str]:
+        return {generation_id for generation_id, head in self._read_roster()[1].items() if head}
+
+    def advance(self, advances: Sequence[Advance]) -> bool:
+        """All at once, or not at all if another writer has moved a head or retired one of the generations."""
+        stored, roster = self._read_roster()
+        if not all(roster.get(advance.generation.id) for advance in advances):
+            return False
+        heads = Writes([a.head.key for a in advances], [_record(asdict(a.generation)) for a in advances])
+        expected = {self._roster: stored} | {advance.head.key: advance.head.stored for advance in advances}
+        return self.store.swap(expected, [*(advance.rows for advance in advances), heads])
+
+    def collect(self, views: Collection[View]) -> None:
+        """Drops every generation but the current ones of `views`."""
+        stored, roster = self._read_roster()
+        heads = self.heads(list(views))
+        dead = roster.keys() - {head.generation.id for head in heads if head.generation}
+        if not dead:
+            return
+        # Retired first, so that from here on no writer can make one of them current.
+        retired = roster | dict.fromkeys(dead, "")
+        gone = list({roster[name].encode() for name in dead if roster[name]} - {head.key for head in heads})
+        expected = {self._roster: stored} | {head.key: head.stored for head in heads}
+        if not self.store.swap(expected, [self._roster_write(retired), Writes(gone, [b""] * len(gone))]):
+            return
+        for name in dead:
+            self.store.drop(self.row_prefix(name))
+        stored, roster = self._read_roster()
+        self.store.swap(
+            {self._roster: stored}, [self._roster_write({k: v for k, v in roster.items() if k not in dead})]
+        )
+
+    def _read_roster(self) -> tuple[bytes, dict[str, str]]:
+        """Each generation's head key, or an empty string once it is retired."""
+        [stored] = self.store.read([self._roster])
+        return stored, (_fields(stored) or {}).get("generations", {})
+
+    def _roster_write(self, roster: dict[str, str]) -> Writes:
+        return Writes([self._roster], [_record({"generations": roster})])
+
+
+def parse_head(stored: bytes) -> Generation | None:
+    fields = _fields(stored)
+    return Generation(**fields) if fields else None
+
+
+def lost(view: str, store: OnlineStore) -> StoreError:
+    return StoreError(
+        f"the online store {store.name} does not have the rows of view `{view}`: it is new, or has lost its data",
+        "run `featurectl materialize` to build them from the log",
+    )
+
+
+def _record(fields: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **fields}).encode()
+
+
+def _fields(stored: bytes) -> dict[str, Any] | None:
+    """None for a record that is missing or damaged: either way, the rows are built again."""
+    try:
+        fields: dict[str, Any] = json.loads(stored)
+        version = fields.pop("format")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    if version != FORMAT:
+        raise newer_format("a record in the online store", version)
+    return fields

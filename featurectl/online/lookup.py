@@ -1,0 +1,162 @@
+"""The online lookup: one read from the store, then kernels over all the rows at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.plan import Column, Lookup, Plan, Service, View
+from featurectl.compiler.types import INT, INT_MAX, INT_MIN, STRING
+from featurectl.errors import InputError
+from featurectl.kernels.columns import Ints
+from featurectl.kernels.convert import Raw, convert_strictly
+from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.frames import frame_of
+from featurectl.kernels.tiles import TileReader, Tiles
+from featurectl.online.generations import Generations, lost, parse_head
+from featurectl.online.keys import KeyValue, key_values, row_keys
+from featurectl.online.rows import RowFormat, damaged
+
+_Key = tuple[KeyValue, ...]
+_REQUEST = "the request"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    columns: tuple[str, ...]
+    names: list[str]
+    reader: TileReader
+
+
+class _ViewLookup:
+    """All of a service's readings of one view, which share their rows."""
+
+    def __init__(self, view: View, lookups: list[Lookup]) -> None:
+        layout = layout_of(view)
+        self.view = view
+        self._format = RowFormat(view.name, layout)
+        self._readings = [
+            _Reading(
+                lookup.columns,
+                [f"{lookup.name}.{name}" for name in lookup.features],
+                TileReader(layout, [view.feature(name) for name in lookup.features]),
+            )
+            for lookup in lookups
+        ]
+
+    def distinct_keys(self, request: dict[str, list[KeyValue]]) -> tuple[list[_Key], list[Ints]]:
+        """The keys to fetch, and for each reading, which of them each request row wants: -1 if its key is null."""
+        index: dict[_Key, int] = {}
+        wanted = [
+            np.array(
+                [
+                    -1 if None in key else index.setdefault(key, len(index))
+                    for key in zip(*[request[name] for name in reading.columns], strict=True)
+                ],
+                np.int64,
+            )
+            for reading in self._readings
+        ]
+        return list(index), wanted
+
+    def features(
+        self, keys: list[_Key], wanted: list[Ints], rows: list[bytes], at: int | None, time: int
+    ) -> dict[str, pa.Array]:
+        tiles = self._format.unpack(rows)
+        if at is not None and rows and tiles.newest.max() >= at:
+            raise self._too_early(keys, tiles, at)
+        features: dict[str, pa.Array] = {}
+        for reading, indexes in zip(self._readings, wanted, strict=True):
+            try:
+                features.update(zip(reading.names, reading.reader.read(tiles, indexes, time), strict=True))
+            except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
+                raise damaged(self.view.name) from None
+        return features
+
+    def _too_early(self, keys: list[_Key], tiles: Tiles, at: int) -> InputError:
+        row = int(tiles.newest.argmax())
+        if tiles.newest[row] > times.LATEST:
+            raise damaged(self.view.name)
+        key = ", ".join(f"{key.name}={value!r}" for key, value in zip(self.view.keys, keys[row], strict=True))
+        return InputError(
+            f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
+            f"the row for {key} already holds an event at {times.format_time(int(tiles.newest[row]))}",
+            "for the past use `get_historical_features` (`featurectl join`), "
+            "or take the online store back with `featurectl materialize --until`",
+        )
+
+
+class ServiceLookup:
+    """Prepared once for a service of one plan, and safe to share among threads."""
+
+    def __init__(self, plan: Plan, service: Service, generations: Generations) -> None:
+        self._service = service
+        self._generations = generations
+        self._schema = service_schema(service)
+        self._vectors = [column.name for column in service.inputs if column.type.kind == "vector"]
+        self._views = [
+            _ViewLookup(plan.view(name), [lookup for lookup in service.lookups if lookup.view == name])
+            for name in dict.fromkeys(lookup.view for lookup in service.lookups)
+        ]
+        self._head_keys = [generations.head_key(lookup.view) for lookup in self._views]
+        self._current: tuple[list[bytes], list[bytes]] = ([], [])
+        """The heads as last seen, and the row prefixes that they name."""
+
+    def __call__(self, request: Any, at: int | None) -> pa.Table:
+        frame, service = frame_of(request, _REQUEST, self._vectors), self._service
+        keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
+        inputs = {
+            c.name: convert_strictly(c.name, frame.require(c.name, _REQUEST), c.type, _place) for c in service.inputs
+        }
+        requests = [view.distinct_keys(keys) for view in self._views]
+        rows = self._fetch([distinct for distinct, _ in requests])
+        # Read after the fetch, so that no row can have been pruned against a later clock than this one.
+        time = times.now() if at is None else at
+        features: dict[str, pa.Array] = {}
+        start = 0
+        for view, (distinct, wanted) in zip(self._views, requests, strict=True):
+            features |= view.features(distinct, wanted, rows[start : start + len(distinct)], at, time)
+            start += len(distinct)
+        outputs = service_outputs(service, Scope(frame.rows, inputs, features, time))
+        return pa.Table.from_arrays(outputs, schema=self._schema)
+
+    def _fetch(self, keys: list[list[_Key]]) -> list[bytes]:
+        """One round trip, and a second only when a view's generation is not the one seen last."""
+        store, count = self._generations.store, len(self._views)
+        heads, prefixes = self._current
+        while True:
+            wanted = list(self._head_keys)
+            for prefix, distinct in zip(prefixes, keys, strict=False):
+                wanted += row_keys(prefix, distinct)
+            values = store.read(wanted)
+            if values[:count] != heads:
+                heads, guessed = values[:count], prefixes
+                prefixes = [self._prefix(view, head) for view, head in zip(self._views, heads, strict=True)]
+                self._current = heads, prefixes
+                if prefixes != guessed:
+                    continue
+            return values[count:]
+
+    def _prefix(self, lookup: _ViewLookup, head: bytes) -> bytes:
+        generation = parse_head(head)
+        if generation is None:
+            raise lost(lookup.view.name, self._generations.store)
+        return self._generations.row_prefix(generation.id)
+
+
+def _place(row: int) -> str:
+    return f"{_REQUEST}, row {row + 1}"
+
+
+def _key_column(key: Column, raw: Raw) -> list[KeyValue]:
+    # Keys end up as Python values, so those that are clean already skip the trip through Arrow.
+    if isinstance(raw, list):
+        kinds = set(map(type, raw))
+        if kinds == {int} and key.type == INT and min(raw) >= INT_MIN and max(raw) <= INT_MAX:
+            return raw
+        if kinds == {str} and key.type == STRING and all(map(str.isascii, raw)):
+            return raw
+    return key_values(convert_strictly(key.name, raw, key.type, _place))

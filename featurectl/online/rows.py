@@ -1,0 +1,187 @@
+"""The row format, and the one rule for merging rows.
+
+A row is little-endian 64-bit slots: the format, the time of its newest event, each series' number of tiles, the
+tiles of each series, oldest first, and then the bytes of any strings and vectors, padded to a whole slot.
+A reference to such bytes counts from the start of the row.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from featurectl.compiler.layout import EVENTS, FORMAT_SLOT, NEWEST_SLOT, ROW_HEADER, SLOT_BYTES, START, Layout
+from featurectl.compiler.types import INT_MIN
+from featurectl.errors import StoreError
+from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, Bytes, Ints
+from featurectl.kernels.jit import Kernel, compile_kernel
+from featurectl.kernels.tiles import Tiles, oldest_live
+
+FORMAT = 1
+
+
+def damaged(view: str) -> StoreError:
+    return StoreError(
+        f"a row of view `{view}` in the online store is damaged, or in a newer format",
+        "run `featurectl materialize --rebuild` to write the rows again from the log",
+    )
+
+
+class RowFormat:
+    """Packs, unpacks and merges the rows of one view. An empty string of bytes is a row with no events."""
+
+    def __init__(self, view: str, layout: Layout) -> None:
+        self._view = view
+        self._widths = np.array([series.width for series in layout.series])
+        self._windows = np.array([[s.window.length, s.window.step] if s.window else [0, 0] for s in layout.series])
+        blobs = [[index, part.blob_slot] for index, s in enumerate(layout.series) for part in s.parts if part.blob_slot]
+        self._blobs = np.array(blobs, np.int64).reshape(-1, 2)
+        self._locate = _locator()
+
+    def pack(self, tiles: Tiles) -> list[bytes]:
+        sizes = ROW_HEADER + len(self._widths) + self._widths @ tiles.count
+        if len(self._blobs):
+            _blob_sizer()(tiles.slots, tiles.first, tiles.count, self._widths, self._blobs, sizes)
+        bounds = np.concatenate(([0], np.cumsum(sizes)))
+        out = np.zeros(bounds[-1], np.int64)
+        _packer()(
+            tiles.slots, tiles.first, tiles.count, tiles.newest, tiles.heap, self._widths, self._blobs,
+            bounds, out, out.view(np.uint8),
+        )  # fmt: skip
+        data = out.view(np.uint8).data
+        return [data[start:stop].tobytes() for start, stop in pairwise((bounds * SLOT_BYTES).tolist())]
+
+    def unpack(self, rows: Sequence[bytes]) -> Tiles:
+        """Checks every count and reference, so that no kernel can be led out of bounds by a damaged row."""
+        data = bytearray().join(rows)
+        slots = np.frombuffer(data, np.int64, len(data) // SLOT_BYTES)
+        sizes = np.fromiter(map(len, rows), np.int64, len(rows))
+        shape = (len(self._widths), len(rows))
+        first, count, newest = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(len(rows), np.int64)
+        if not self._locate(slots, sizes, self._widths, self._blobs, first, count, newest):
+            raise damaged(self._view)
+        return Tiles(slots, first, count, newest, slots.view(np.uint8))
+
+    def merge(self, stored: Sequence[bytes], incoming: Sequence[bytes], clock: int) -> list[bytes]:
+        """Pair by pair and tile by tile, the copy with more events wins. So order and repeats make no difference."""
+        both, size = self.unpack([*stored, *incoming]), len(stored)
+        first, count = np.empty((2, len(self._widths), size), np.int64)
+        newest = np.maximum(both.newest[:size], both.newest[size:])
+        merged = Tiles(np.empty_like(both.slots), first, count, newest, both.heap)
+        _merger()(
+            both.slots, both.first, both.count, newest, self._widths, self._windows, clock, merged.slots, first, count
+        )
+        return self.pack(merged)
+
+
+@cache
+def _blob_sizer() -> Kernel:
+    def add_blob_sizes(slots: Ints, first: Ints, count: Ints, widths: Ints, blobs: Ints, sizes: Ints) -> None:
+        for row in range(len(sizes)):
+            length = 0
+            for blob in range(len(blobs)):
+                series = blobs[blob, 0]
+                for tile in range(count[series, row]):
+                    length += slots[first[series, row] + tile * widths[series] + blobs[blob, 1]] & MAX_BLOB
+            sizes[row] += (length + SLOT_BYTES - 1) // SLOT_BYTES
+
+    return compile_kernel(add_blob_sizes, "int[] int[][] int[][] int[] int[][] int[]!")
+
+
+@cache
+def _packer() -> Kernel:
+    def pack(
+        slots: Ints, first: Ints, count: Ints, newest: Ints, heap: Bytes, widths: Ints, blobs: Ints,
+        bounds: Ints, out: Ints, out_bytes: Bytes,
+    ) -> None:  # fmt: skip
+        for row in range(len(newest)):
+            base = bounds[row]
+            out[base + FORMAT_SLOT], out[base + NEWEST_SLOT] = FORMAT, newest[row]
+            at = tail = base + ROW_HEADER + len(widths)
+            for series in range(len(widths)):
+                out[base + ROW_HEADER + series] = count[series, row]
+                tail += count[series, row] * widths[series]
+            tail *= SLOT_BYTES
+            for series in range(len(widths)):
+                size = count[series, row] * widths[series]
+                source, target = slots[first[series, row] :], out[at:]
+                for slot in range(size):
+                    target[slot] = source[slot]
+                for blob in range(len(blobs)):
+                    if blobs[blob, 0] == series:
+                        for slot in range(at + blobs[blob, 1], at + size, widths[series]):
+                            start, length = out[slot] >> LENGTH_BITS, out[slot] & MAX_BLOB
+                            for byte in range(length):
+                                out_bytes[tail + byte] = heap[start + byte]
+                            out[slot] = (tail - base * SLOT_BYTES) << LENGTH_BITS | length
+                            tail += length
+                at += size
+
+    return compile_kernel(pack, "int[] int[][] int[][] int[] byte[] int[] int[][] int[] int[]! byte[]!")
+
+
+@cache
+def _locator() -> Kernel:
+    def locate(slots: Ints, sizes: Ints, widths: Ints, blobs: Ints, first: Ints, count: Ints, newest: Ints) -> bool:
+        """Also makes each reference count from the start of `slots`."""
+        end = 0
+        for row in range(len(sizes)):
+            base, size = end, sizes[row]
+            end = base + size // SLOT_BYTES
+            at = base + ROW_HEADER + len(widths)
+            if size and (size % SLOT_BYTES or at > end or slots[base + FORMAT_SLOT] != FORMAT):
+                return False
+            newest[row] = slots[base + NEWEST_SLOT] if size else INT_MIN
+            for series in range(len(widths)):
+                tiles = slots[base + ROW_HEADER + series] if size else 0
+                if tiles < 0 or tiles > size or (size and at + tiles * widths[series] > end):
+                    return False
+                first[series, row], count[series, row] = at, tiles
+                at += tiles * widths[series]
+            used = at * SLOT_BYTES
+            for blob in range(len(blobs)):
+                series = blobs[blob, 0]
+                for tile in range(count[series, row]):
+                    slot = first[series, row] + tile * widths[series] + blobs[blob, 1]
+                    start, length = slots[slot] >> LENGTH_BITS, slots[slot] & MAX_BLOB
+                    if start < 0 or start + length > size:
+                        return False
+                    slots[slot] += (base * SLOT_BYTES) << LENGTH_BITS
+                    used += length
+            if size and (used + SLOT_BYTES - 1) // SLOT_BYTES != end:
+                return False
+        return True
+
+    return compile_kernel(locate, "int[]! int[] int[] int[][] int[][]! int[][]! int[]!")
+
+
+@cache
+def _merger() -> Kernel:
+    def merge(
+        slots: Ints, first: Ints, count: Ints, newest: Ints, widths: Ints, windows: Ints, clock: int,
+        out: Ints, out_first: Ints, out_count: Ints,
+    ) -> None:  # fmt: skip
+        at, rows = 0, len(newest)
+        for row in range(rows):
+            for series in range(len(widths)):
+                width, step = widths[series], windows[series, 1]
+                oldest = oldest_live(newest[row], clock, windows[series, 0], step) if step else INT_MIN
+                a, b = first[series, row], first[series, rows + row]
+                a_end, b_end = a + count[series, row] * width, b + count[series, rows + row] * width
+                out_first[series, row] = at
+                while a < a_end or b < b_end:
+                    if b == b_end or (a < a_end and slots[a + START] < slots[b + START]):
+                        winner, a = a, a + width
+                    elif a == a_end or slots[b + START] < slots[a + START]:
+                        winner, b = b, b + width
+                    else:
+                        winner = b if slots[b + EVENTS] > slots[a + EVENTS] else a
+                        a, b = a + width, b + width
+                    if slots[winner + START] >= oldest:
+                        for slot in range(width):
+                            out[at + slot] = slots[winner + slot]
+                        at += width
+                out_count[series, row] = (at - out_first[series, row]) // width
+
+    return compile_kernel(merge, "int[] int[][] int[][] int[] int[] int[][] int int[]! int[][]! int[][]!", oldest_live)

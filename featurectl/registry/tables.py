@@ -1,0 +1,40 @@
+"""The registry's tables, and those of Feast's SQL registry that featurectl writes. Feast creates the rest itself."""
+
+from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text
+
+metadata = MetaData()
+
+projects = Table(
+    "featurectl_projects",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("namespace", String(32), nullable=False),
+    Column("version", Integer, nullable=False),
+)
+plans = Table(
+    "featurectl_plans",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("plan", Text, nullable=False),
+    Column("applied_at", BigInteger, nullable=False),
+)
+
+
+def _feast_table(name: str, kind: str, *blobs: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column(f"{kind}_name", String(255), primary_key=kind != "project", nullable=False, key="name"),
+        Column("project_id", String(255), primary_key=True),
+        Column("last_updated_timestamp", BigInteger, nullable=False),
+        Column(f"{kind}_proto", LargeBinary, nullable=False, key="proto"),
+        *(Column(blob, LargeBinary) for blob in blobs),
+        Index(f"idx_{name}_project_id", "project_id"),
+    )
+
+
+feast_projects = _feast_table("projects", "project")
+feast_entities = _feast_table("entities", "entity")
+feast_views = _feast_table("feature_views", "feature_view", "materialized_intervals", "user_metadata")
+feast_services = _feast_table("feature_services", "feature_service")

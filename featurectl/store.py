@@ -1,0 +1,147 @@
+"""The Python front of a project.
+
+Each method imports its engine when it is first called, so a process that only looks features up never loads
+PyIceberg or DuckDB.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from featurectl.lifecycle import changes
+from featurectl.lifecycle.project import Project
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from featurectl.lifecycle.lookups import Lookups
+    from featurectl.lifecycle.materialize import Materialized
+    from featurectl.lifecycle.status import Status
+    from featurectl.offline.intake import Ingested
+    from featurectl.offline.training import Joined, TrainingSets
+
+PathLike = str | os.PathLike[str]
+Time = datetime | str
+Frame = TypeVar("Frame")
+
+
+def _silent(*_: object) -> None:
+    """The default for progress callbacks."""
+
+
+class FeatureStore:
+    """The project in the folder `path`. Safe to share among threads. A time without a zone is UTC."""
+
+    def __init__(self, path: PathLike = ".") -> None:
+        self._project = Project(Path(path))
+
+    def plan(self) -> changes.Proposal:
+        """Compiles the `.feat` files, and compares them with the applied plan."""
+        return changes.propose(self._project)
+
+    def apply(
+        self, proposal: changes.Proposal | None = None, *, on_build: Callable[[str], None] = _silent
+    ) -> changes.Outcome:
+        """Builds new and changed views, then switches to the new plan. It never asks."""
+        return changes.apply(self._project, proposal or self.plan(), on_build)
+
+    def ingest(
+        self,
+        source: str,
+        files: PathLike | Iterable[PathLike],
+        *,
+        time: Time | None = None,
+        skip_bad_rows: bool = False,
+        nulls: Iterable[str] = (),
+        on_progress: Callable[[int, int], None] = _silent,
+    ) -> Ingested:
+        """Appends CSV, Parquet or JSON Lines files to a source's log, in one commit. `materialize` puts them online."""
+        from featurectl.offline import intake
+
+        project = self._project
+        paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
+        options = intake.FileOptions(_micros(time, "time"), skip_bad_rows, _words(nulls))
+        declared = project.applied().plan.source(source)
+        return intake.ingest(project.workspace, project.logs, declared, paths, options, on_progress)
+
+    def push(self, source: str, events: Any) -> Ingested:
+        """Appends a list of dicts, or a pandas, Polars or Arrow table. On return it is durable and online."""
+        from featurectl.lifecycle import upkeep
+
+        return upkeep.push(self._project, source, events)
+
+    def materialize(
+        self, *, until: Time | None = None, rebuild: bool = False, on_build: Callable[[str], None] = _silent
+    ) -> list[Materialized]:
+        """Brings the online rows up to the log, or rebuilds them from the events before `until`."""
+        from featurectl.lifecycle import upkeep
+
+        return upkeep.materialize(self._project, _micros(until, "until"), rebuild, on_build)
+
+    def get_historical_features(self, service: str, spine: Frame, time: str) -> Frame:
+        """The spine with the service's features on its right, each row's as of its own `time` column."""
+        joined: Frame = self._training(service, time).from_frame(spine)
+        return joined
+
+    def join(
+        self,
+        service: str,
+        spine: PathLike,
+        time: str,
+        output: PathLike,
+        *,
+        nulls: Iterable[str] = (),
+        on_progress: Callable[[int, int], None] = _silent,
+    ) -> Joined:
+        """`get_historical_features` from one file to another, in bounded memory."""
+        return self._training(service, time).from_file(Path(spine), Path(output), _words(nulls), on_progress)
+
+    def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
+        """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
+        return self._lookups(service, request, None if at is None else _micros(at, "at"))
+
+    def status(self) -> Status:
+        from featurectl.lifecycle.status import status
+
+        return status(self._project)
+
+    def close(self) -> None:
+        """Closes its connections. They open again if the store is used."""
+        vars(self).pop("_lookups", None)
+        self._project.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({str(self._project.workspace.root)!r})"
+
+    @cached_property
+    def _lookups(self) -> Lookups:
+        from featurectl.lifecycle.lookups import Lookups
+
+        return Lookups(self._project)
+
+    def _training(self, service: str, time: str) -> TrainingSets:
+        from featurectl.offline.training import TrainingSets
+
+        plan = self._project.applied().plan
+        return TrainingSets(self._project.workspace, self._project.logs, plan, plan.service(service), time)
+
+
+def _micros(time: Time | None, what: str) -> int | None:
+    from featurectl.kernels.convert import read_time
+
+    return None if time is None else read_time(time, f"`{what}`")
+
+
+def _words(words: Iterable[str]) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(words)
