@@ -145,7 +145,11 @@ def _vector(value: Any, type_: Type) -> list[float] | None:
     if len(items) != type_.size:
         raise BadValue(f"has {len(items)} numbers, where the type is {type_}")
     largest = float(np.finfo(np.float32).max)
-    return [float(item) for item in items] if all(item is not None and abs(item) <= largest for item in items) else None
+    return (
+        [float(item) for item in items]
+        if all(item is not None and -largest <= item <= largest for item in items)
+        else None
+    )
 
 
 _READERS: dict[str, Callable[[Any, Type], Any]] = {

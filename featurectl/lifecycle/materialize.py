@@ -13,7 +13,7 @@ from featurectl.offline.duck import Duck, connect
 from featurectl.offline.log import Log
 from featurectl.offline.tiles import KeyedTiles, all_tiles, touched_keys, touched_tiles
 from featurectl.online.generations import Advance, Generation, Generations, Head
-from featurectl.online.keys import key_values, row_keys
+from featurectl.online.keys import combine, key_values, row_keys
 from featurectl.online.rows import RowFormat
 from featurectl.online.store import Writes
 from featurectl.workspace import Workspace
@@ -125,5 +125,5 @@ class Materializer:
         # Rows held at a past instant are read with `at`, so the clock never makes them useless.
         expiry = layout.expiry if generation.until is None else None
         for keys, some in tiles:
-            stored_keys = row_keys(prefix, list(zip(*map(key_values, keys), strict=True)))
+            stored_keys = row_keys(prefix, combine([key_values(column) for column in keys]))
             yield Writes(stored_keys, RowFormat(view.name, layout).pack(some), expiry)

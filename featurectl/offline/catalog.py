@@ -34,9 +34,9 @@ _TABLE_PROPERTIES = {
     # A commit that lost a race has stale positions, and may hold duplicates: the gate redoes it, not PyIceberg.
     "commit.retry.num-retries": "0",
     "commit.manifest-merge.enabled": "true",
-    "commit.manifest.min-count-to-merge": "20",
+    "commit.manifest.min-count-to-merge": "30",
     "write.metadata.delete-after-commit.enabled": "true",
-    "write.metadata.previous-versions-max": "50",
+    "write.metadata.previous-versions-max": "20",
 }
 
 

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg.exceptions import CommitFailedException, ValidationException
-from pyiceberg.expressions import AlwaysTrue, And, BooleanExpression, GreaterThanOrEqual, LessThan
 from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table
 
 from featurectl.compiler.plan import Source
 from featurectl.errors import ConflictError
 from featurectl.kernels.columns import raw_values, whole
+from featurectl.offline.manifests import data_files
 from featurectl.offline.warehouse import WarehouseIO
 
 POSITION = "__position"
@@ -26,6 +27,7 @@ _END = "featurectl.end"
 _FILE = "featurectl.file."
 _FILE_BYTES = 256 << 20
 _ROW_GROUP_ROWS = 250_000
+_KEPT_SNAPSHOTS = 10
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,16 @@ class Log:
 
     def files(self, within: Range) -> list[str]:
         """The data files that may hold such events."""
-        wanted: BooleanExpression = AlwaysTrue()
+        snapshot = self._table.current_snapshot()
+        files = [
+            file
+            for manifest in (snapshot.manifests(self._io) if snapshot else [])
+            for file in data_files(self._io, manifest)
+        ]
         for column, operator, bound in within.conditions(self.source.time):
-            test = GreaterThanOrEqual if operator == ">=" else LessThan
-            wanted = And(wanted, test(column, bound))  # type: ignore[call-arg, arg-type]
-        return [str(self._io.path(task.file.file_path)) for task in self._table.scan(wanted).plan_files()]
+            field = self.field_ids[column]
+            files = [file for file in files if file.may_hold(field, operator, bound)]
+        return [str(self._io.path(file.location)) for file in files]
 
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
@@ -86,7 +93,16 @@ class Log:
             for file in files:
                 self._io.delete(file.file_path)
             raise ConflictError(f"another writer kept changing the log of `{self.source.name}`", "try again") from None
+        self._forget_old_snapshots()
         return sum(file.record_count for file in files)
+
+    def _forget_old_snapshots(self) -> None:
+        """Each snapshot on record slows every later commit. No file is deleted, so open readers are unaffected."""
+        tagged = {ref.snapshot_id for ref in self._table.metadata.refs.values()}
+        old = [s.snapshot_id for s in self._table.snapshots()[:-_KEPT_SNAPSHOTS] if s.snapshot_id not in tagged]
+        if len(old) >= _KEPT_SNAPSHOTS:
+            with suppress(CommitFailedException, ValueError):  # Another writer is doing the same.
+                self._table.maintenance.expire_snapshots().by_ids(old).commit()
 
     def _write(self, events: Iterable[pa.Table]) -> Iterator[DataFile]:
         from pyiceberg.io.pyarrow import parquet_file_to_data_file, schema_to_pyarrow

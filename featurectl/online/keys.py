@@ -1,20 +1,31 @@
 """How an entity's key is spelled in the online store."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
-KeyValue = str | int | None
+Key = str | int | None
+"""A single key is its value. A composite one is a string of its parts. None is a key with a null in it."""
 
 
-def key_values(column: pa.Array) -> list[KeyValue]:
+def key_values(column: pa.Array) -> list[Key]:
     """Times and bools become ints."""
-    values: list[KeyValue] = (column if column.type == pa.string() else column.cast(pa.int64())).to_pylist()
+    values: list[Key] = (column if column.type == pa.string() else column.cast(pa.int64())).to_pylist()
     return values
 
 
-def row_keys(prefix: bytes, keys: Sequence[tuple[KeyValue, ...]]) -> list[bytes]:
-    """A single key is its text. In a composite one each part follows its length, so no value can forge a boundary."""
-    if keys and len(keys[0]) == 1:
-        return [prefix + str(key[0]).encode() for key in keys]
-    return [prefix + b"".join([b"%d:%b" % (len(text := str(part).encode()), text) for part in key]) for key in keys]
+def combine(columns: Sequence[list[Key]]) -> list[Key]:
+    """Each part of a composite key follows its length, so that no value can forge a boundary."""
+    if len(columns) == 1:
+        return columns[0]
+    return [
+        None if None in parts else "".join([f"{len(text := str(part))}:{text}" for part in parts])
+        for parts in zip(*columns, strict=True)
+    ]
+
+
+def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:
+    if keys and isinstance(keys[0], int):
+        return list(map((prefix + b"%d").__mod__, keys))
+    return list(map(prefix.__add__, map(str.encode, keys)))

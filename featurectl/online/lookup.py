@@ -1,6 +1,7 @@
 """The online lookup: one read from the store, then kernels over all the rows at once."""
 
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from featurectl.kernels.columns import Ints
 from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.frames import frame_of
-from featurectl.kernels.tiles import TileReader, Tiles
+from featurectl.kernels.tiles import TileReader
 from featurectl.online.generations import Generations, lost, parse_head
-from featurectl.online.keys import KeyValue, key_values, row_keys
+from featurectl.online.keys import Key, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged
 
-_Key = tuple[KeyValue, ...]
+_Request = dict[str, list[Key]]
 _REQUEST = "the request"
 
 
@@ -47,46 +48,42 @@ class _ViewLookup:
             for lookup in lookups
         ]
 
-    def distinct_keys(self, request: dict[str, list[KeyValue]]) -> tuple[list[_Key], list[Ints]]:
+    def distinct_keys(self, request: _Request) -> tuple[list[Key], list[Ints]]:
         """The keys to fetch, and for each reading, which of them each request row wants: -1 if its key is null."""
-        index: dict[_Key, int] = {}
-        wanted = [
-            np.array(
-                [
-                    -1 if None in key else index.setdefault(key, len(index))
-                    for key in zip(*[request[name] for name in reading.columns], strict=True)
-                ],
-                np.int64,
-            )
-            for reading in self._readings
-        ]
-        return list(index), wanted
+        readings = [combine([request[name] for name in reading.columns]) for reading in self._readings]
+        distinct = dict.fromkeys(chain.from_iterable(readings))
+        distinct.pop(None, None)
+        if len(readings) == 1 and len(distinct) == len(readings[0]):
+            return readings[0], [np.arange(len(distinct))]
+        index = dict(zip((None, *distinct), count(-1)))
+        return list(distinct), [np.fromiter(map(index.__getitem__, keys), np.int64, len(keys)) for keys in readings]
 
     def features(
-        self, keys: list[_Key], wanted: list[Ints], rows: list[bytes], at: int | None, time: int
+        self, request: _Request, wanted: list[Ints], rows: list[bytes], at: int | None, time: int
     ) -> dict[str, pa.Array]:
         tiles = self._format.unpack(rows)
-        if at is not None and rows and tiles.newest.max() >= at:
-            raise self._too_early(keys, tiles, at)
         features: dict[str, pa.Array] = {}
         for reading, indexes in zip(self._readings, wanted, strict=True):
+            if at is not None and rows:
+                self._check_time(request, reading, np.where(indexes < 0, INT_MIN, tiles.newest[indexes]), at)
             try:
                 features.update(zip(reading.names, reading.reader.read(tiles, indexes, time), strict=True))
             except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
                 raise damaged(self.view.name) from None
         return features
 
-    def _too_early(self, keys: list[_Key], tiles: Tiles, at: int) -> InputError:
-        row = int(tiles.newest.argmax())
-        if tiles.newest[row] > times.LATEST:
+    def _check_time(self, request: _Request, reading: _Reading, newest: Ints, at: int) -> None:
+        row = int(newest.argmax())
+        if newest[row] > times.LATEST:
             raise damaged(self.view.name)
-        key = ", ".join(f"{key.name}={value!r}" for key, value in zip(self.view.keys, keys[row], strict=True))
-        return InputError(
-            f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
-            f"the row for {key} already holds an event at {times.format_time(int(tiles.newest[row]))}",
-            "for the past use `get_historical_features` (`featurectl join`), "
-            "or take the online store back with `featurectl materialize --until`",
-        )
+        if newest[row] >= at:
+            key = ", ".join(f"{name}={request[name][row]!r}" for name in reading.columns)
+            raise InputError(
+                f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
+                f"the row for {key} already holds an event at {times.format_time(int(newest[row]))}",
+                "for the past use `get_historical_features` (`featurectl join`), "
+                "or take the online store back with `featurectl materialize --until`",
+            )
 
 
 class ServiceLookup:
@@ -118,27 +115,27 @@ class ServiceLookup:
         features: dict[str, pa.Array] = {}
         start = 0
         for view, (distinct, wanted) in zip(self._views, requests, strict=True):
-            features |= view.features(distinct, wanted, rows[start : start + len(distinct)], at, time)
+            features |= view.features(keys, wanted, rows[start : start + len(distinct)], at, time)
             start += len(distinct)
         outputs = service_outputs(service, Scope(frame.rows, inputs, features, time))
         return pa.Table.from_arrays(outputs, schema=self._schema)
 
-    def _fetch(self, keys: list[list[_Key]]) -> list[bytes]:
+    def _fetch(self, keys: list[list[Key]]) -> list[bytes]:
         """One round trip, and a second only when a view's generation is not the one seen last."""
-        store, count = self._generations.store, len(self._views)
+        store, views = self._generations.store, len(self._views)
         heads, prefixes = self._current
         while True:
             wanted = list(self._head_keys)
             for prefix, distinct in zip(prefixes, keys, strict=False):
                 wanted += row_keys(prefix, distinct)
             values = store.read(wanted)
-            if values[:count] != heads:
-                heads, guessed = values[:count], prefixes
+            if values[:views] != heads:
+                heads, guessed = values[:views], prefixes
                 prefixes = [self._prefix(view, head) for view, head in zip(self._views, heads, strict=True)]
                 self._current = heads, prefixes
                 if prefixes != guessed:
                     continue
-            return values[count:]
+            return values[views:]
 
     def _prefix(self, lookup: _ViewLookup, head: bytes) -> bytes:
         generation = parse_head(head)
@@ -151,7 +148,7 @@ def _place(row: int) -> str:
     return f"{_REQUEST}, row {row + 1}"
 
 
-def _key_column(key: Column, raw: Raw) -> list[KeyValue]:
+def _key_column(key: Column, raw: Raw) -> list[Key]:
     # Keys end up as Python values, so those that are clean already skip the trip through Arrow.
     if isinstance(raw, list):
         kinds = set(map(type, raw))

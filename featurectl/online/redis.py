@@ -36,7 +36,7 @@ class RedisStore:
     def __init__(self, url: str, allow_eviction: bool) -> None:
         try:
             self._pool = redis.ConnectionPool.from_url(
-                url, socket_connect_timeout=5, socket_timeout=60, socket_read_size=1 << 20
+                url, socket_connect_timeout=5, socket_timeout=60, socket_read_size=1 << 18
             )
             self._new_connection()
         except (ValueError, TypeError):

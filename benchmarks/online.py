@@ -1,0 +1,147 @@
+"""Materializing to Redis and looking up from it, against Feast's SDK on the same server.
+
+featurectl computes 20 windowed features from events. Feast is handed the 20 finished values of each entity.
+"""
+
+import contextlib
+import io
+import time
+import warnings
+from datetime import UTC, datetime, timedelta
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.measure import new_store, timed, verdict
+from tests.services import redis_client, redis_server
+
+DEFINITIONS = """
+entity user { user_id: int }
+source events { user_id: int  amount: float  time: timestamp @time }
+view v from events by user {
+  count = count() over [1h, 1d, 7d, 30d]
+  sum = sum(amount) over [1h, 1d, 7d, 30d]
+  avg = avg(amount) over [1h, 1d, 7d, 30d]
+  min = min(amount) over [1h, 1d, 7d, 30d]
+  max = max(amount) over [1h, 1d, 7d, 30d]
+}
+service s { use v.* }
+"""
+ENTITIES, EVENTS_PER_ENTITY = 100_000, 50
+FULL_ENTITIES = 5_000
+LOOKUPS = {1: (2_000, 1.5), 100: (300, 12), 1_000: (60, 15)}
+MINUTE = 60_000_000
+
+
+def our_store(folder, url, keys, ages):
+    store = new_store(folder, DEFINITIONS, f'online_url = "{url}"')
+    times = pa.array(time.time_ns() // 1_000 - ages, pa.timestamp("us", "UTC"))
+    amounts = np.random.default_rng(1).exponential(20, len(keys))
+    pq.write_table(pa.table({"user_id": keys, "amount": amounts, "time": times}), folder / "events.parquet")
+    store.ingest("events", folder / "events.parquet")
+    return store
+
+
+def feast_store(folder, url, values):
+    import feast
+    from feast.types import Float64, Int64
+
+    folder.mkdir()
+    pq.write_table(values, folder / "values.parquet")
+    config = feast.RepoConfig(
+        project="benchmark",
+        provider="local",
+        registry=str(folder / "registry.db"),
+        online_store={"type": "redis", "connection_string": url.removeprefix("redis://").removesuffix("/0")},
+        entity_key_serialization_version=3,
+    )
+    user = feast.Entity(name="user", join_keys=["user_id"], value_type=feast.ValueType.INT64)
+    view = feast.FeatureView(
+        name="stored",
+        entities=[user],
+        schema=[
+            feast.Field(name=f.name, dtype=Int64 if f.type == pa.int64() else Float64)
+            for f in values.schema
+            if f.name != "time"
+        ],
+        source=feast.FileSource(path=str(folder / "values.parquet"), timestamp_field="time"),
+    )
+    store = feast.FeatureStore(config=config)
+    store.apply([user, view, feast.FeatureService(name="s", features=[view])])
+    return store
+
+
+def materialize(ours, theirs, url):
+    """Each run starts from an empty Redis."""
+    now = datetime.now(UTC)
+    our_times, their_times = [], []
+    for _ in range(3):
+        redis_client(url).flushall()
+        with contextlib.redirect_stdout(io.StringIO()):
+            their_times.append(timed(theirs.materialize, now - timedelta(days=1), now)[0])
+        redis_client(url).flushall()
+        our_times.append(timed(ours.materialize)[0])
+    with contextlib.redirect_stdout(io.StringIO()):
+        theirs.materialize(now - timedelta(days=1), now)
+    our_rate, their_rate = ENTITIES / median(our_times), ENTITIES / median(their_times)
+    ratio = our_rate / their_rate
+    print(f"\nMaterialize {ENTITIES:,} entities to Redis (median of 3)")
+    print(f"  featurectl, from {EVENTS_PER_ENTITY} events each {our_rate:9,.0f} entities/s")
+    print(f"  Feast, from finished values     {their_rate:9,.0f} entities/s   {ratio:.1f}x ({verdict(ratio, 8)})")
+
+
+def lookups(title, ours, theirs, entities, has_targets):
+    service, random = theirs.get_feature_service("s"), np.random.default_rng(2)
+    calls = (
+        lambda request: ours.get_online_features("s", request),
+        lambda request: theirs.get_online_features(service, request),
+    )
+    print(f"\n{title}\n  entities   featurectl p50 / p99      Feast p50 / p99")
+    for size, (count, target) in LOOKUPS.items():
+        requests = [random.choice(entities, size, replace=False).tolist() for _ in range(count)]
+        times = ([], [])
+        # In alternating rounds, so that both see the same weather on a shared machine.
+        for start in range(0, count, count // 10):
+            for call, taken in zip(calls, times, strict=True):
+                call({"user_id": list(requests[0])})
+                taken += [
+                    timed(call, {"user_id": list(keys)})[0] * 1e3 for keys in requests[start : start + count // 10]
+                ]
+        cells = [f"{np.median(taken):8.3f} / {np.percentile(taken, 99):7.3f} ms" for taken in times]
+        ratio = median(times[1]) / median(times[0])
+        print(
+            f"  {size:8,}  {cells[0]} {cells[1]}   {ratio:.1f}x"
+            + (f" ({verdict(ratio, target)})" if has_targets else "")
+        )
+
+
+def against_feast(folder):
+    warnings.simplefilter("ignore")
+    random = np.random.default_rng(0)
+    events = ENTITIES * EVENTS_PER_ENTITY
+    with redis_server() as url:
+        ours = our_store(
+            folder / "ours", url, random.integers(0, ENTITIES, events), random.integers(0, 30 * 1440 * MINUTE, events)
+        )
+        ours.materialize()
+        values = ours.get_online_features("s", {"user_id": range(ENTITIES)})
+        values = values.append_column("user_id", pa.array(np.arange(ENTITIES)))
+        theirs = feast_store(
+            folder / "feast", url, values.append_column("time", pa.repeat(datetime.now(UTC), ENTITIES))
+        )
+        materialize(ours, theirs, url)
+        served = theirs.get_online_features(theirs.get_feature_service("s"), {"user_id": [7]}).to_dict()
+        assert served["v__sum_30d"] == [values["v__sum_30d"][7].as_py()]
+        lookups(
+            f"Lookups of 20 features, about {EVENTS_PER_ENTITY} events a key over 30 days", ours, theirs, ENTITIES, True
+        )
+
+        # An event in each minute of the last hour, each hour of the last day, and each 6 hours of the last 30 days.
+        ages = np.concatenate([np.arange(61), np.arange(1, 25) * 60, np.arange(5, 121) * 360]) * MINUTE
+        full = our_store(
+            folder / "full", url, np.repeat(np.arange(FULL_ENTITIES), len(ages)), np.tile(ages, FULL_ENTITIES)
+        )
+        full.materialize()
+        lookups("Lookups of 20 features, rows full of tiles (146 each)", full, theirs, FULL_ENTITIES, False)

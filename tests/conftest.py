@@ -1,0 +1,105 @@
+import os
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from featurectl import FeatureStore
+from tests.services import redis_client, redis_server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+SOURCE = """
+entity key { k: string }
+source events { id: string @id  k: string  x: float  n: int  t: timestamp @time }
+"""
+
+
+def at(seconds):
+    return EPOCH + timedelta(seconds=seconds)
+
+
+def event(k, seconds, x=None, **more):
+    return {"id": None, "k": k, "t": at(seconds), "x": x, "n": None, **more}
+
+
+def definitions(features, source=SOURCE):
+    """A project with one view `v` and one service `s`."""
+    return f"{source}\nview v from events by key {{\n{features}\n}}\nservice s {{ use v.* }}\n"
+
+
+def values(table):
+    """The features of each row, as a tuple."""
+    return list(zip(*(table[name].to_pylist() for name in table.column_names if "__" in name), strict=True))
+
+
+def write_project(folder, text, online_url=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "features.feat").write_text(text)
+    if online_url:
+        (folder / "featurectl.toml").write_text(f'online_url = "{online_url}"\n')
+    return folder
+
+
+def command(folder, *args):
+    return [sys.executable, "-m", "featurectl", "-C", str(folder), *map(str, args)]
+
+
+def run(folder, *args, code=0):
+    """Runs the real command in a process of its own."""
+    result = subprocess.run(
+        command(folder, *args), capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=300
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == code, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("FEATURECTL_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def _redis():
+    with redis_server() as url:
+        yield url
+
+
+@pytest.fixture
+def redis_url(_redis):
+    redis_client(_redis).flushall()
+    return _redis
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def online_url(request):
+    return request.getfixturevalue("redis_url") if request.param == "redis" else "sqlite:///.featurectl/online.db"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def applied(folder):
+    """Writes the project's definitions and applies them. Call it again to change them."""
+    stores = []
+
+    def apply(text, online_url=None):
+        stores.append(FeatureStore(write_project(folder, text, online_url)))
+        stores[-1].apply()
+        return stores[-1]
+
+    yield apply
+    for store in stores:
+        store.close()
