@@ -1,12 +1,14 @@
 """Parses one file, and resumes after each syntax error so that one run reports them all."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
 from lark import Lark, Token, UnexpectedToken
 from lark.exceptions import VisitError
+from lark.lark import PostLex
 
 from featurectl.dsl.builder import Builder, span_of
 from featurectl.dsl.diagnostics import Diagnostic, Fault, File
@@ -42,10 +44,19 @@ class Parsed:
     """Names of declarations that did not parse. A reference to one is not a second error."""
 
 
+class _KeepStrays(PostLex):
+    """Lark would drop STRAY from the lexer, because no rule uses it."""
+
+    always_accept = ("STRAY",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
 @cache
 def _lark() -> Lark:
     grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", maybe_placeholders=True)
+    return Lark(grammar, parser="lalr", lexer="basic", postlex=_KeepStrays(), maybe_placeholders=True)
 
 
 def parse(file: File) -> Parsed:
@@ -149,6 +160,8 @@ def _spell(expected: set[str]) -> str:
         return "a duration such as `1h`"
     if {"NAME", "NUMBER"} <= expected:
         return "an expression"
+    if {"COMMA", "RSQB"} <= expected:
+        return "`,` or `]`"
     choices = ["a name"] if "NAME" in expected else []
     choices += [text for name, text in (("STRING", "a string"), ("NUMBER", "a number")) if name in expected]
     marks = sorted(

@@ -137,7 +137,7 @@ def _vector(value: Any, type_: Type) -> list[float] | None:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise BadValue("is not a vector such as [0.1, 0.2]") from None
-    items = value.tolist() if isinstance(value, np.ndarray) else value
+    items: Any = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(items, list | tuple) or not all(
         item is None or (isinstance(item, int | float | np.number) and not isinstance(item, bool)) for item in items
     ):

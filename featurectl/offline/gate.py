@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, TIMESTAMP
-from featurectl.kernels.columns import TIME, flags, known_in, raw_values, whole
+from featurectl.kernels.columns import TIME, known_in, raw_values, whole
 from featurectl.kernels.convert import Problem, Raw, convert
 from featurectl.offline.duck import Duck, field
 from featurectl.offline.log import ARRIVED, POSITION, Log, Range
@@ -31,12 +31,11 @@ def validate(source: Source, raw: Mapping[str, Raw], now: int) -> tuple[pa.Table
     time = columns[source.time]
     for row in np.flatnonzero(~known_in(time)).tolist():
         problems.setdefault(row, Problem(source.time, None, "is not allowed: every event needs a time"))
-    arrived = (
-        pc.min_element_wise(columns[source.arrived], pa.scalar(now, TIME)) if source.arrived else pa.scalar(now, TIME)
-    )
-    ahead = pc.greater(pc.subtract(time, arrived).cast(pa.int64()), times.MAX_AHEAD)
-    for row in np.flatnonzero(flags(ahead)).tolist():
-        arrival = times.format_time((arrived[row] if source.arrived else arrived).value)
+    arrivals = np.full(len(time), now)
+    if source.arrived:
+        arrivals = np.minimum(arrivals, raw_values(columns[source.arrived].fill_null(pa.scalar(now, TIME)), np.int64))
+    for row in np.flatnonzero(known_in(time) & (raw_values(time, np.int64) > arrivals + times.MAX_AHEAD)).tolist():
+        arrival = times.format_time(int(arrivals[row]))
         reason = f"is in the future: more than 5 minutes ahead of the event's arrival at {arrival}"
         problems.setdefault(row, Problem(source.time, times.format_time(time[row].value), reason))
     table = pa.table(columns)

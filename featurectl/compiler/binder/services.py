@@ -147,5 +147,5 @@ class _ServiceBinder:
         other = self._inputs.get(key.name) or self._keys.get(key.name)
         if other and other != key:
             message = f"the request column `{key.name}` would have both types {other.type} and {key.type}"
-            raise Fault(span, message, f"read one from another column: `use VIEW.* as ALIAS with {key.name} = COLUMN`")
+            raise Fault(span, message, "read the key from another column: `use VIEW.* as ALIAS with KEY = COLUMN`")
         self._keys[key.name] = key

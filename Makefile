@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench redis
+
+demo: .venv/.demo
+	$(BIN)/featurectl demo
+	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
+
+test: lint redis
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.all redis
+	$(BIN)/python -m benchmarks
+
+redis:
+	@.ci/install-redis
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[demo]"
+	touch $@
+
+.venv/.all: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[demo,polars,dev]"
+	touch $@ .venv/.demo

@@ -1,0 +1,118 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from featurectl import ConflictError, FeatureStore, InputError, NotFoundError
+from tests.conftest import SOURCE, at, definitions, event, values, write_project
+from tests.services import redis_client
+
+OTHER = "view w from events by key { c = count() }"
+
+
+def generations(store):
+    return {view.name: view.generation for view in store.status().views}
+
+
+def test_versions_are_numbered_kept_and_made_only_by_changes(applied, folder):
+    texts = [
+        definitions("f = sum(x)"),
+        definitions("f = sum(x) # same"),
+        definitions("f = max(x)"),
+        definitions("f = sum(x)"),
+    ]
+    assert [applied(text).status().version for text in texts] == [1, 1, 2, 3]
+    with closing(sqlite3.connect(folder / ".featurectl/registry.db")) as registry:
+        first, second, third = (
+            plan for (plan,) in registry.execute("SELECT plan FROM featurectl_plans ORDER BY version")
+        )
+    assert first == third != second
+
+
+def test_only_changed_views_are_built_and_an_open_store_follows(applied, redis_url):
+    reader = applied(definitions("f = sum(x)") + OTHER, redis_url)
+    reader.push("events", [event("a", 1, 1), event("a", 2, 2)])
+    assert values(reader.get_online_features("s", {"k": "a"})) == [(3,)]
+    before, keys = generations(reader), redis_client(redis_url).dbsize()
+    after = generations(applied(definitions("f = max(x)") + OTHER, redis_url))
+    assert (after["w"] == before["w"], after["v"] == before["v"]) == (True, False)
+    assert values(reader.get_online_features("s", {"k": "a"})) == [(2,)]
+    assert redis_client(redis_url).dbsize() == keys
+
+
+def test_the_switch_is_a_compare_and_swap(applied):
+    store = applied(definitions("f = sum(x)"))
+    with pytest.raises(ConflictError):
+        store._project.registry.switch(0, store.plan().plan)
+    assert store.status().version == 1
+
+
+def test_nothing_runs_before_the_first_apply(folder):
+    store = FeatureStore(write_project(folder, definitions("f = sum(x)")))
+    assert len(store.plan().changes) == 4
+    for action in (store.materialize, lambda: store.push("events", []), lambda: store.get_online_features("s", {})):
+        with pytest.raises(NotFoundError, match="featurectl apply"):
+            action()
+    assert not (folder / ".featurectl").exists()
+
+
+def test_a_new_project_ignores_the_rows_that_an_old_one_left_in_redis(applied, folder, redis_url):
+    applied(definitions("c = count()"), redis_url).push("events", [event("a", 1)])
+    shutil.rmtree(folder)
+    assert values(applied(definitions("c = count()"), redis_url).get_online_features("s", {"k": "a"})) == [(0,)]
+
+
+def test_columns_can_come_and_go_and_a_removed_source_keeps_its_log(applied):
+    applied(definitions("c = count()")).push("events", [event("a", 1, 1)])
+    applied("entity key { k: string }")
+    store = applied(definitions("c = count()  e = last(e)  n = count(e)", SOURCE.replace("x: float", "e: vector(1)")))
+    assert values(store.get_online_features("s", {"k": "a"})) == [(1, None, 0)]
+    store.push("events", [event("a", 2, e=[2])])
+    assert values(store.get_online_features("s", {"k": "a"}, at=at(3))) == [(2, [2], 1)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [("x: float", "x: string", "`x` cannot change from float to string"), (" @id", "", "@id column cannot change")],
+)
+def test_a_change_that_would_misread_logged_events_is_refused(applied, folder, old, new, reason):
+    changed = definitions("c = count()", SOURCE.replace(old, new))
+    applied(changed)
+    store = applied(definitions("c = count()"))  # Allowed while the log is empty.
+    store.push("events", [event("a", 1, 1)])
+    assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
+    with pytest.raises(InputError, match=reason):
+        FeatureStore(write_project(folder, changed)).plan()
+
+
+def test_feast_reads_the_plan_from_the_same_database(applied, folder):
+    import feast
+    from feast import types
+
+    def read(store):
+        kinds = (store.list_entities(), store.list_feature_views(), store.list_feature_services())
+        return [sorted(item.name for item in items) for items in kinds]
+
+    extra = """
+    entity pair { k: string  n: int }
+    view w from events by pair { seen = last(t)  total = sum(x) over 1d }
+    service renamed { input z: int  use w.total as other with k = k2  double = z * 2 }
+    """
+    applied(definitions("c = count() over [1h, 1d]") + extra)
+    registry = {"registry_type": "sql", "path": f"sqlite:///{folder}/.featurectl/registry.db"}
+    config = feast.RepoConfig(project="featurectl", provider="local", registry=registry, online_store=None)
+    store = feast.FeatureStore(config=config)
+    assert read(store) == [["key", "pair__k", "pair__n"], ["v", "w"], ["renamed", "s"]]
+    view = store.get_feature_view("w")
+    assert [(f.name, f.dtype) for f in view.features] == [("seen", types.UnixTimestamp), ("total", types.Float64)]
+    assert (view.join_keys, view.features[1].description) == (["k", "n"], "sum(x) over 1d")
+    [projection] = store.get_feature_service("renamed").feature_view_projections
+    assert (projection.name_to_use(), projection.join_key_map, len(projection.features)) == ("other", {"k": "k2"}, 1)
+
+    store.registry.apply_entity(feast.Entity(name="theirs", value_type=feast.ValueType.INT64), "featurectl")
+    applied(definitions("c = count()"))
+    assert read(store) == [["key", "theirs"], ["v"], ["s"]]
+    store.registry.delete_feature_view("v", "featurectl")
+    applied(definitions("c = count()"))
+    assert read(store) == [["key", "theirs"], ["v"], ["s"]]

@@ -1,0 +1,77 @@
+import math
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from featurectl.compiler.types import BOOL, FLOAT, INT, STRING, TIMESTAMP, Type
+from featurectl.kernels.columns import arrow_type
+from featurectl.kernels.convert import convert
+from featurectl.kernels.values import BadValue, read_value
+
+PAIR, BAD = Type("vector", 2), "<refused>"
+NOON = datetime(2024, 1, 31, 12, tzinfo=UTC)
+CASES = {
+    INT: [
+        ("7", 7), (" +7 ", 7), ("7.0", 7), ("1e3", 1000), (7.0, 7), (np.int32(7), 7), ("NA", None), ("", None),
+        ("null", None), (math.nan, None), (pd.NA, None), (2**63 - 1, 2**63 - 1), ("9223372036854775808", BAD),
+        (2**63, BAD), ("7.5", BAD), (7.5, BAD), ("0x10", BAD), ("1_0", BAD), (True, BAD), (1e18, BAD), (".0", 0),
+        ("1e999999999", BAD), (NOON, BAD),
+    ],
+    FLOAT: [
+        ("1.5", 1.5), (3, 3.0), (Decimal("0.1"), 0.1), ("inf", None), ("1e999", None), (-math.inf, None), (10**400, None),
+        ("1,5", BAD), (True, BAD), ("N/A", BAD), ([1], BAD),
+    ],
+    BOOL: [("TRUE", True), ("no", False), (0, False), (np.True_, True), (2, BAD), ("maybe", BAD)],
+    STRING: [("NA", "NA"), ("", ""), (" 007", " 007"), (7, "7"), (math.nan, None), (b"\xff", BAD), ("\ud800", BAD), (1.5, BAD), ({}, BAD)],
+    TIMESTAMP: [
+        ("2024-01-31T12:00:00Z", NOON), ("2024-01-31 12:00", NOON), ("2024-01-31T14:00:00+02:00", NOON),
+        ("2024-01-31 12:00:00 UTC", NOON), ("2024-01-31T12:00:00.000000999Z", NOON), (NOON.replace(tzinfo=None), NOON),
+        (NOON.astimezone(timezone(timedelta(hours=-5))), NOON), (pd.Timestamp(NOON), NOON), (pd.NaT, None),
+        (np.datetime64("2024-01-31T12:00:00.000000999"), NOON), (date(2024, 1, 31), NOON.replace(hour=0)),
+        (1706702400, NOON), (1706702400000, NOON), ("1706702400000", NOON), (1706702400.0, NOON),
+        ("1969-12-31T23:59:59.999999999Z", datetime(1969, 12, 31, 23, 59, 59, 999_999, UTC)),
+        ("20240131", BAD), (5, BAD), (1706702400000000, BAD), ("01/02/2024", BAD), ("2024-02-30", BAD), ("soon", BAD),
+    ],
+    PAIR: [([1, 2.5], [1, 2.5]), ("[1, 2]", [1, 2]), (np.ones(2), [1, 1]), ([1.0, math.nan], None), ([1e39, 0.0], None), ([1.0], BAD), (["a", "b"], BAD)],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("type_", "value", "expected"), [(t, *case) for t in CASES for case in CASES[t]], ids=lambda x: ascii(x)[:30]
+)
+def test_value_alone_in_arrow_and_among_other_kinds(type_, value, expected):
+    columns = [[value], [value, None, object()]]
+    if isinstance(value, str | float | Decimal | list | date) and value is not pd.NaT and value != "\ud800":
+        columns.append(pa.array([value, None]))
+    for column in columns:
+        array, problems = convert("c", column, type_)
+        assert array.type == arrow_type(type_)
+        assert (BAD if 0 in problems else array[0].as_py()) == expected
+
+
+TEXT = st.one_of(
+    st.text("0123456789+-.eExX naifNA", max_size=22),
+    st.from_regex(r"[0-9]{4}-[01][0-9]-[0-3][0-9]([T ][0-2][0-9](:[0-6][0-9](:[0-6][0-9](\.[0-9]{1,9})?)?)?(Z|[+-][0-2][0-9](:?30)?)?)?", fullmatch=True),
+    st.floats().map(repr),
+)  # fmt: skip
+
+
+@settings(max_examples=1_000)
+@given(
+    st.one_of(TEXT, st.integers(-(2**63), 2**63 - 1), st.floats()),
+    st.sampled_from([INT, FLOAT, BOOL, STRING, TIMESTAMP]),
+)
+def test_the_bulk_paths_agree_with_the_definition(value, type_):
+    array, problems = convert("c", pa.array([value]), type_)
+    try:
+        expected = pa.array([read_value(value, type_)], arrow_type(type_))
+    except BadValue:
+        assert problems
+    else:
+        assert (array, problems) == (expected, {})

@@ -1,0 +1,53 @@
+"""Each `diagnostics/NAME.feat` must render as `NAME.txt`. Run with UPDATE_SNAPSHOTS=1 to rewrite those."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from featurectl import CompileError
+from featurectl.compiler.binder import compile_files
+from featurectl.dsl.diagnostics import File
+
+CASES = sorted((Path(__file__).parent / "diagnostics").glob("*.feat"))
+FLIGHTS = (Path(__file__).parents[1] / "featurectl/demo/flights.feat").read_text()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
+def test_snapshot(case):
+    with pytest.raises(CompileError) as caught:
+        compile_files([File(case.name, case.read_text())])
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        case.with_suffix(".txt").write_text(f"{caught.value}\n")
+    assert f"{caught.value}\n" == case.with_suffix(".txt").read_text()
+
+
+def errors_of(text):
+    try:
+        compile_files([File("f.feat", text)])
+    except CompileError as error:
+        return error.diagnostics
+    return []
+
+
+WORDS = FLIGHTS.replace("(", " ( ").replace(")", " ) ").replace("\n", " \n ").split(" ")
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(0, len(WORDS) - 1), st.sampled_from([*WORDS, "null", "as", "with", '"', "if", "-"])))
+)
+def test_any_damage_gives_errors_with_a_place_and_a_hint(edits):
+    words = list(WORDS)
+    for index, word in edits:
+        words[index] = word
+    for diagnostic in errors_of(" ".join(words)):
+        assert diagnostic.hint
+        assert "^" in diagnostic.render()
+
+
+@pytest.mark.parametrize("expression", ["1" + " + 1" * 5_000, "-" * 5_000 + "x", "abs(" * 5_000 + "1" + ")" * 5_000])
+def test_deep_nesting_is_refused(expression):
+    assert "nested more than 100 deep" in errors_of(f"service s {{ input x: int  y = {expression} }}")[0].message

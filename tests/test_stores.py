@@ -1,0 +1,83 @@
+"""One suite for every online store, and what only Redis can do wrong."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from featurectl import StoreError
+from featurectl.online.store import Writes, open_store
+from featurectl.settings import Settings
+from tests.services import free_port, redis_client, redis_server
+
+
+@pytest.fixture
+def store(online_url, tmp_path):
+    with closing(open_store(Settings(online_url=online_url), tmp_path)) as store:
+        yield store
+
+
+def test_reads_give_each_keys_bytes_in_order(store):
+    keys = [b"%d\0\xff\r\n" % number for number in range(25_000)]
+    store.write(Writes(keys, [key * 2 for key in keys], 10**9))
+    assert store.read([b"missing", *reversed(keys), keys[0]]) == [
+        b"",
+        *(key * 2 for key in reversed(keys)),
+        keys[0] * 2,
+    ]
+    assert store.read([]) == []
+
+
+def test_a_swap_is_all_or_nothing(store):
+    store.write(Writes([b"a", b"gone"], [b"1", b"x"]))
+    writes = [Writes([b"a", b"gone"], [b"2", b""]), Writes([b"b"], [b"3"], 10**9)]
+    assert not store.swap({b"a": b"1", b"b": b"wrong"}, writes)
+    assert store.read([b"a", b"b", b"gone"]) == [b"1", b"", b"x"]
+    assert store.swap({b"a": b"1", b"b": b""}, writes)
+    assert store.read([b"a", b"b", b"gone"]) == [b"2", b"3", b""]
+
+
+def test_racing_swaps_lose_no_update(store):
+    def increment(_):
+        while True:
+            [old] = store.read([b"n"])
+            if store.swap({b"n": old}, [Writes([b"n"], [b"%d" % (int(old or 0) + 1)])]):
+                return
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(increment, range(100)))
+    assert store.read([b"n"]) == [b"100"]
+
+
+def test_drop_takes_its_prefix_literally(store):
+    keys = [b"p*[a]:", b"p*[a]:\xff", b"pxa:1", b"p*[a];"]
+    store.write(Writes(keys, [b"1"] * 4))
+    store.drop(b"p*[a]:")
+    assert store.read(keys) == [b"", b"", b"1", b"1"]
+
+
+def test_a_redis_that_can_evict_is_refused_unless_allowed(tmp_path):
+    with redis_server("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru") as url:
+        with pytest.raises(StoreError, match="can evict keys"):
+            open_store(Settings(online_url=url), tmp_path).read([b"a"])
+        assert open_store(Settings(online_url=url, allow_eviction=True), tmp_path).read([b"a"]) == [b""]
+
+
+def test_a_redis_that_is_down_fails_without_showing_its_password_and_then_recovers(tmp_path):
+    port = free_port()
+    store = open_store(Settings(online_url=f"redis://:hunter2@127.0.0.1:{port}/0"), tmp_path)
+    for _ in range(2):
+        with pytest.raises(StoreError, match=f"127.0.0.1:{port}") as caught:
+            store.read([b"a"])
+        assert "hunter2" not in str(caught.value)
+        with redis_server("--requirepass", "hunter2", port=port):
+            assert store.read([b"a"]) == [b""]
+
+
+def test_a_full_redis_is_an_error(tmp_path):
+    with redis_server("--maxmemory", "3mb") as url:
+        with pytest.raises(StoreError, match="memory"):
+            open_store(Settings(online_url=url), tmp_path).write(
+                Writes([b"%d" % i for i in range(900)], [b"x" * 9_999] * 900)
+            )
+        assert redis_client(url).dbsize() < 900
