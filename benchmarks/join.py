@@ -1,5 +1,7 @@
 """The point-in-time join: against Polars' rolling windows, and against itself at ten times the size."""
 
+import os
+import time
 from statistics import median
 
 import numpy as np
@@ -83,22 +85,27 @@ def against_polars(folder):
     print(f"  Polars from Parquet     {their_time:6.2f} s   {ratio:.1f}x ({verdict(ratio, 1.5)})")
 
 
-def _warm_median(folder):
+def _one_job(folder):
     FeatureStore(folder).get_historical_features("s", [{"user_id": 0, "time": "2024-01-02"}], time="time")
-    return median(timed(ours, folder)[0] for _ in range(3))
+    return timed(ours, folder)[0]
 
 
 def at_ten_times(folder):
-    print("\nJoin at ten times the events, spine rows and keys (median of 3, each size in its own process)")
-    seconds = {}
-    for scale in (1, 10):
-        ingest, ingest_peak = in_new_process(prepare, folder / f"x{scale}", scale)
-        seconds[scale], peak = in_new_process(_warm_median, folder / f"x{scale}")
+    print("\nJoin at ten times the events, spine rows and keys (median of 3 jobs, each in a new process)")
+    ingests = {scale: in_new_process(prepare, folder / f"x{scale}", scale) for scale in (1, 10)}
+    jobs = {scale: [] for scale in ingests}
+    for scale in [*jobs] * 3:
+        # A virtual machine hands freed memory back to its host after a moment, and is slow to get it again.
+        # Without the pause, only the small job would fit in what the job before it had just freed.
+        os.sync()
+        time.sleep(10)
+        jobs[scale].append(in_new_process(_one_job, folder / f"x{scale}"))
+    seconds = {scale: median(taken for taken, _ in runs) for scale, runs in jobs.items()}
+    for scale, (ingest, ingest_peak) in ingests.items():
+        peak = max(peak for _, peak in jobs[scale]) / 1e9
         print(
-            f"  {10 * scale:3}M events {seconds[scale]:6.2f} s, peak {peak / 1e9:.2f} GB"
+            f"  {10 * scale:3}M events {seconds[scale]:6.2f} s, peak {peak:.2f} GB"
             f"   (ingest {ingest:.1f} s, peak {ingest_peak / 1e9:.2f} GB)"
         )
     ratio = seconds[10] / seconds[1]
-    print(
-        f"  {ratio:.1f}x the time ({verdict(ratio, 13, True)}), in {peak / 1e9:.2f} GB ({verdict(peak / 1e9, 4, True)})"
-    )
+    print(f"  {ratio:.1f}x the time ({verdict(ratio, 13, True)}), in {peak:.2f} GB ({verdict(peak, 4, True)})")

@@ -24,11 +24,14 @@ CASES = {
         ("1e999999999", BAD), (NOON, BAD),
     ],
     FLOAT: [
-        ("1.5", 1.5), (3, 3.0), (Decimal("0.1"), 0.1), ("inf", None), ("1e999", None), (-math.inf, None), (10**400, None),
-        ("1,5", BAD), (True, BAD), ("N/A", BAD), ([1], BAD),
+        ("1.5", 1.5), (3, 3.0), (Decimal("0.1"), 0.1), ("inf", None), ("1e999", None), (-math.inf, None),
+        (10**400, None), ("1,5", BAD), (True, BAD), ("N/A", BAD), ([1], BAD),
     ],
     BOOL: [("TRUE", True), ("no", False), (0, False), (np.True_, True), (2, BAD), ("maybe", BAD)],
-    STRING: [("NA", "NA"), ("", ""), (" 007", " 007"), (7, "7"), (math.nan, None), (b"\xff", BAD), ("\ud800", BAD), (1.5, BAD), ({}, BAD)],
+    STRING: [
+        ("NA", "NA"), ("", ""), (" 007", " 007"), (7, "7"), (math.nan, None), (b"\xff", BAD), ("\ud800", BAD),
+        (1.5, BAD), ({}, BAD),
+    ],
     TIMESTAMP: [
         ("2024-01-31T12:00:00Z", NOON), ("2024-01-31 12:00", NOON), ("2024-01-31T14:00:00+02:00", NOON),
         ("2024-01-31 12:00:00 UTC", NOON), ("2024-01-31T12:00:00.000000999Z", NOON), (NOON.replace(tzinfo=None), NOON),
@@ -38,7 +41,10 @@ CASES = {
         ("1969-12-31T23:59:59.999999999Z", datetime(1969, 12, 31, 23, 59, 59, 999_999, UTC)),
         ("20240131", BAD), (5, BAD), (1706702400000000, BAD), ("01/02/2024", BAD), ("2024-02-30", BAD), ("soon", BAD),
     ],
-    PAIR: [([1, 2.5], [1, 2.5]), ("[1, 2]", [1, 2]), (np.ones(2), [1, 1]), ([1.0, math.nan], None), ([1e39, 0.0], None), ([1.0], BAD), (["a", "b"], BAD)],
+    PAIR: [
+        ([1, 2.5], [1, 2.5]), ("[1, 2]", [1, 2]), (np.ones(2), [1, 1]), ([1.0, math.nan], None),
+        ([1e39, 0.0], None), ([1.0], BAD), (["a", "b"], BAD),
+    ],
 }  # fmt: skip
 
 
@@ -57,7 +63,11 @@ def test_value_alone_in_arrow_and_among_other_kinds(type_, value, expected):
 
 TEXT = st.one_of(
     st.text("0123456789+-.eExX naifNA", max_size=22),
-    st.from_regex(r"[0-9]{4}-[01][0-9]-[0-3][0-9]([T ][0-2][0-9](:[0-6][0-9](:[0-6][0-9](\.[0-9]{1,9})?)?)?(Z|[+-][0-2][0-9](:?30)?)?)?", fullmatch=True),
+    st.from_regex(
+        r"[0-9]{4}-[01][0-9]-[0-3][0-9]"
+        r"([T ][0-2][0-9](:[0-6][0-9](:[0-6][0-9](\.[0-9]{1,9})?)?)?(Z|[+-][0-2][0-9](:?30)?)?)?",
+        fullmatch=True,
+    ),
     st.floats().map(repr),
 )  # fmt: skip
 

@@ -94,7 +94,8 @@ def test_every_form_gives_the_same_events(name, ingest, folder):
 
 GOOD = "e,a,1,1,2024-01-01\n"
 BAD = {
-    "value.csv": (HEADER + '\ne,"two\nlines",1,1,2024-01-01\ne,a,oops,1,2024-01-01\n', r"value.csv, line 5, column `x`: 'oops' is not a float"),
+    "value.csv": (HEADER + '\ne,"two\nlines",1,1,2024-01-01\ne,a,oops,1,2024-01-01\n',
+                  r"value.csv, line 5, column `x`: 'oops' is not a float"),
     "fraction.csv": (HEADER + GOOD + "e,a,1,1.5,2024-01-01\n", r"line 3, column `n`: '1.5' is not a whole number"),
     "no-time.csv": (HEADER + "e,a,1,1,\n", r"line 2, column `t`: null .* needs a time"),
     "future.csv": (HEADER + "e,a,1,1,2999-01-01\n", r"line 2, column `t`: '2999-01-01T00:00:00Z' is in the future"),
@@ -202,7 +203,8 @@ def test_an_event_may_not_be_ahead_of_its_declared_arrival(applied, folder):
 
 def test_awkward_names_stay_text_and_a_copied_project_is_its_own(tmp_path):
     name = "a.b\"; DROP TABLE x; --'"
-    source = f"entity key {{ `k k`: string }} source events {{ `k k`: string `{name}`: int X: int x: int `t.t`: timestamp @time }}"
+    source = "entity key { `k k`: string }"
+    source += f"source events {{ `k k`: string `{name}`: int X: int x: int `t.t`: timestamp @time }}"
     first = write_project(tmp_path / "it's [a] #1 ?% *dir=x", definitions(f"f = sum(`{name}` + X - x)", source))
     row = {"k k": "'); --\n../\0", name: 5, "X": 2, "x": 1, "t.t": at(1)}
     with FeatureStore(first) as store:

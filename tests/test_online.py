@@ -9,7 +9,7 @@ import pytest
 
 from featurectl import FeatureStore, InputError, NotFoundError, StoreError
 from featurectl.compiler.layout import layout_of
-from featurectl.kernels.tiles import TileReader
+from featurectl.kernels.fold import TileReader
 from featurectl.lifecycle import materialize
 from featurectl.online.rows import RowFormat
 from featurectl.workspace import Workspace

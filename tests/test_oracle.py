@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from featurectl import FeatureStore
-from featurectl.offline import duck
+from featurectl.offline import duck, tiles
 from tests.conftest import write_project
 from tests.oracle import micros
 from tests.scenarios import SCHEMA, Scenario, as_records, as_spine, instant, write_events
@@ -29,7 +29,8 @@ def test_every_engine_agrees_with_the_oracle(seed, route, folder, redis_url, mon
     scenario = Scenario(f"{seed} {route}")
     pick = scenario.random
     if seed % 2:
-        monkeypatch.setattr(duck, "_BATCH_BYTES", 1)  # Many buckets, with keys that span batches.
+        monkeypatch.setattr(duck, "_BATCH_BYTES", 1)  # Many buckets, with events spilled to disk.
+        monkeypatch.setattr(tiles, "_KEYS_PER_PASS", 3)
     on_sqlite = FeatureStore(write_project(folder, scenario.text))
     on_redis = FeatureStore(write_project(folder, scenario.text, redis_url))
     on_sqlite.apply()

@@ -2,9 +2,10 @@
 
 import importlib
 
-from featurectl.compiler.aggregates.sums import FLOATS
-from featurectl.kernels.sweep import sweeper
+import numpy as np
+
+from featurectl.kernels.sorting import group
 
 for module in ("featurectl.lifecycle.upkeep", "featurectl.registry.feast", "pyiceberg.io.pyarrow", "pandas", "redis"):
     importlib.import_module(module)
-sweeper(FLOATS)
+group(np.zeros(1, np.int32), 1)

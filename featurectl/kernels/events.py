@@ -17,8 +17,8 @@ SKIP, NULL, KNOWN = 0, 1, 2
 class Bucket:
     """All the events of some keys, sorted by key, then time, then (where it matters) place in the log."""
 
-    keys: list[pa.Array]
-    """One row for each key."""
+    keys: Ints
+    """Each key's index among those that were asked for, ascending."""
     bounds: Ints
     """Key `k` has the events from `bounds[k]` up to `bounds[k + 1]`."""
     times: Ints

@@ -17,7 +17,7 @@ from numba.extending import intrinsic, register_jitable
 
 Kernel = Callable[..., Any]
 
-_SCALARS = {"int": types.int64, "byte": types.uint8, "bool": types.boolean}
+_SCALARS = {"int": types.int64, "int32": types.int32, "byte": types.uint8, "bool": types.boolean}
 
 
 def compile_kernel(function: Kernel, params: str, *uses: Kernel) -> Kernel:

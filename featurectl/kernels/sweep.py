@@ -1,4 +1,4 @@
-"""Aggregates many ranges of sorted events in linear time. The join's ranges are windows; a builder's are tiles."""
+"""Aggregates many ranges of sorted events in linear time."""
 
 from functools import cache
 

@@ -1,21 +1,17 @@
-"""Tiles in bulk: building them from events, and merging them into the value of a window."""
+"""Builds tiles from sorted events."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import State
 from featurectl.compiler.layout import EVENTS, START, Layout, Series
-from featurectl.compiler.plan import Feature
-from featurectl.compiler.types import BOOL, INT_MIN
-from featurectl.kernels.columns import NO_HEAP, Bools, Bytes, Ints, arrow_type, bitmap, from_slots
-from featurectl.kernels.events import Bucket, inputs_of
+from featurectl.compiler.types import INT_MIN
+from featurectl.kernels.columns import NO_HEAP, Bytes, Ints
+from featurectl.kernels.events import KNOWN, SKIP, Bucket, inputs_of
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
-from featurectl.kernels.sweep import sweeper
 
 
 @dataclass(slots=True)
@@ -32,129 +28,84 @@ class Tiles:
 def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
     """One row for each key of the bucket, less the tiles that no lookup can reach any more."""
     cuts = [_cut(series, bucket, clock) for series in layout.series]
-    sizes = [len(starts) * series.width for series, (starts, _, _) in zip(layout.series, cuts, strict=True)]
-    slots = np.empty(sum(sizes), np.int64)
+    slots = np.empty(
+        sum(len(cut.starts) * series.width for series, cut in zip(layout.series, cuts, strict=True)), np.int64
+    )
     first, heaps, base = [], [NO_HEAP], 0
-    for series, (starts, stops, counts), size in zip(layout.series, cuts, sizes, strict=True):
-        tiles = slots[base : base + size]
-        step = series.window.step if series.window else 0
-        tiles[START :: series.width] = bucket.times[starts] // step * step if step else 0
-        tiles[EVENTS :: series.width] = stops - starts
+    for series, cut in zip(layout.series, cuts, strict=True):
+        tiles = slots[base : base + len(cut.starts) * series.width]
+        tiles[START :: series.width] = cut.starts
+        tiles[EVENTS :: series.width] = np.bincount(cut.tiles)
         for part in series.parts:
             inputs = inputs_of(bucket, part.state, part.argument, part.where, sum(map(len, heaps)))
             heaps.append(inputs.heap)
-            sweep = sweeper(part.state)
-            sweep(inputs.values, inputs.marks, bucket.times, starts, stops, tiles[part.offset :], series.width)
-        first.append(base + (np.cumsum(counts) - counts) * series.width)
-        base += size
+            fill = _filler(part.state)
+            fill(inputs.values, inputs.marks, bucket.times, cut.events, cut.tiles, tiles[part.offset :], series.width)
+        first.append(base + (np.cumsum(cut.counts) - cut.counts) * series.width)
+        base += len(tiles)
     newest = bucket.times[bucket.bounds[1:] - 1]
-    return Tiles(slots, np.array(first), np.array([counts for _, _, counts in cuts]), newest, np.concatenate(heaps))
+    return Tiles(slots, np.array(first), np.array([cut.counts for cut in cuts]), newest, np.concatenate(heaps))
 
 
-def _cut(series: Series, bucket: Bucket, clock: int) -> tuple[Ints, Ints, Ints]:
-    """Each tile's range of events, and each key's number of tiles."""
-    counts = np.ones(len(bucket.bounds) - 1, np.int64)
-    if not series.window:
-        return bucket.bounds[:-1], bucket.bounds[1:], counts
-    starts, stops = np.empty((2, len(bucket.times)), np.int64)
-    window = series.window
-    total = _cutter()(bucket.times, bucket.bounds, window.length, window.step, clock, starts, stops, counts)
-    return starts[:total], stops[:total], counts
+class _Cut(NamedTuple):
+    """The events that one series keeps and the tile of each; each tile's start; each key's number of tiles."""
+
+    events: Ints
+    tiles: Ints
+    starts: Ints
+    counts: Ints
+
+
+def _cut(series: Series, bucket: Bucket, clock: int) -> _Cut:
+    events, tiles, starts = (np.empty(len(bucket.times), np.int64) for _ in range(3))
+    counts = np.empty(len(bucket.keys), np.int64)
+    length, step = (series.window.length, series.window.step) if series.window else (0, 0)
+    kept = _cutter()(bucket.times, bucket.bounds, length, step, clock, events, tiles, starts, counts)
+    return _Cut(events[:kept], tiles[:kept], starts[: counts.sum()], counts)
 
 
 def oldest_live(newest: int, clock: int, length: int, step: int) -> int:
     """The start of the oldest tile that a row keeps. Its own newest event counts as now, so that replays work."""
-    return (min(newest, clock) - length) // step * step
+    return (min(newest, clock) - length) // step * step if step else INT_MIN
 
 
+# Most tiles hold an event or two, so a branch at each tile's end would mostly be mispredicted. These two have none.
 @cache
 def _cutter() -> Kernel:
     def cut(
-        times: Ints, bounds: Ints, length: int, step: int, clock: int, starts: Ints, stops: Ints, counts: Ints
-    ) -> int:
-        tiles = 0
+        times: Ints, bounds: Ints, length: int, step: int, clock: int,
+        events: Ints, tiles: Ints, starts: Ints, counts: Ints,
+    ) -> int:  # fmt: skip
+        kept, tile = 0, -1
         for key in range(len(counts)):
-            event, end, before = bounds[key], bounds[key + 1], tiles
+            first, end = bounds[key + 1], bounds[key + 1]
             oldest = oldest_live(times[end - 1], clock, length, step)
-            while times[event] < oldest:
-                event += 1
-            while event < end:
-                following = (times[event] // step + 1) * step
-                starts[tiles] = event
-                while event < end and times[event] < following:
-                    event += 1
-                stops[tiles] = event
-                tiles += 1
-            counts[key] = tiles - before
-        return tiles
+            while first > bounds[key] and times[first - 1] >= oldest:
+                first -= 1
+            before, previous = tile, INT_MIN
+            for event in range(first, end):
+                start = times[event] // step * step if step else 0
+                tile += start != previous
+                events[kept], tiles[kept], starts[tile], previous = event, tile, start, start
+                kept += 1
+            counts[key] = tile - before
+        return kept
 
-    return compile_kernel(cut, "int[] int[] int int int int[]! int[]! int[]!", oldest_live)
-
-
-class TileReader:
-    """Reads some features of a view from its tiles."""
-
-    def __init__(self, layout: Layout, features: Sequence[Feature]) -> None:
-        self._types = [feature.type for feature in features]
-        # Columns that are just their slots are cut from one array per type, which is far quicker than making each.
-        self._plain = [None if t.is_blob or t == BOOL else arrow_type(t) for t in self._types]
-        self._plain_types = list({type_ for type_ in self._plain if type_})
-        self._parents = [self._plain_types.index(type_) if type_ else -1 for type_ in self._plain]
-        reads: dict[Kernel, list[list[int]]] = {}
-        for column, feature in enumerate(features):
-            form, window = form_of(feature), feature.window
-            index, series = next(item for item in enumerate(layout.series) if feature.name in item[1].offsets)
-            offset = series.offsets[feature.name]
-            stamp = START if form.state.time_slot is None else offset + form.state.time_slot
-            length, step = (window.length, window.step) if window else (0, 0)
-            reads.setdefault(_folder(form.state, form.finish), []).append(
-                [column, index, series.width, offset, stamp, length, step]
-            )
-        self._reads = [(fold, np.array(table)) for fold, table in reads.items()]
-
-    def read(self, tiles: Tiles, rows: Ints, time: int) -> list[pa.Array]:
-        """Each feature at `time`, for each of `rows`. Row -1 is a null key."""
-        size = len(rows)
-        slots = np.empty(len(self._types) * size, np.int64)
-        known = np.empty(len(slots), np.bool_)
-        for fold, reads in self._reads:
-            fold(tiles.slots, tiles.first, tiles.count, reads, rows, time, slots, known)
-        buffers = [bitmap(known), pa.py_buffer(slots)]
-        parents = [pa.Array.from_buffers(type_, len(slots), buffers) for type_ in self._plain_types]
-        return [
-            parents[parent].slice(column * size, size)
-            if parent >= 0
-            else from_slots(
-                slots[column * size :][:size], known[column * size :][:size], self._types[column], tiles.heap
-            )
-            for column, parent in enumerate(self._parents)
-        ]
+    return compile_kernel(cut, "int[] int[] int int int int[]! int[]! int[]! int[]!", oldest_live)
 
 
 @cache
-def _folder(state: State, finish: Kernel) -> Kernel:
-    merge, empty = state.merge, state.empty
+def _filler(state: State) -> Kernel:
+    lift, merge, empty = state.lift, state.merge, state.empty
+    like = (0.0,) if state.takes_floats else (0,)
 
-    def fold(
-        slots: Ints, first: Ints, count: Ints, reads: Ints, rows: Ints, time: int, out: Ints, known: Bools
-    ) -> None:
-        for read in range(len(reads)):
-            series, width, offset, stamp = reads[read, 1], reads[read, 2], reads[read, 3], reads[read, 4]
-            length, step = reads[read, 5], reads[read, 6]
-            since = (time - length) // step * step if step else INT_MIN
-            for r in range(len(rows)):
-                row, at = rows[r], reads[read, 0] * len(rows) + r
-                if row < 0:
-                    out[at], known[at] = 0, False
-                elif r and row == rows[r - 1]:
-                    out[at], known[at] = out[at - 1], known[at - 1]
-                else:
-                    merged, oldest = empty, first[series, row]
-                    tile = oldest + (count[series, row] - 1) * width
-                    while tile >= oldest and load(slots, tile + stamp, (0,))[0] >= since:
-                        merged = merge(load(slots, tile + offset, empty), merged)
-                        tile -= width
-                    value, known[at] = finish(merged)
-                    store(out, at, (value,))
+    def fill(values: Ints, marks: Bytes, times: Ints, events: Ints, tiles: Ints, out: Ints, width: int) -> None:
+        for at in range(0, len(out), width):
+            store(out, at, empty)
+        for kept in range(len(events)):
+            event, at = events[kept], tiles[kept] * width
+            if marks[event] != SKIP:
+                one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event])
+                store(out, at, merge(load(out, at, empty), one))
 
-    return compile_kernel(fold, "int[] int[][] int[][] int[][] int[] int int[]! bool[]!", merge, finish)
+    return compile_kernel(fill, "int[] byte[] int[] int[] int[] int[]! int", lift, merge)

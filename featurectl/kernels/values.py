@@ -19,6 +19,7 @@ NULL_WORDS = ("", "NA", "null", "NULL", "NaN", "nan")
 BOOL_WORDS = {"true": True, "false": False, "t": True, "f": False, "yes": True, "no": False, "1": True, "0": False}
 # As seconds or as milliseconds, these bounds are both 3 March 1973, so the two ranges do not overlap.
 FIRST_EPOCH_SECONDS, FIRST_EPOCH_MILLIS = 10**8, 10**11
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(inf|infinity|nan)", re.IGNORECASE)
 
@@ -142,14 +143,11 @@ def _vector(value: Any, type_: Type) -> list[float] | None:
         item is None or (isinstance(item, int | float | np.number) and not isinstance(item, bool)) for item in items
     ):
         raise BadValue("is not a list of numbers")
+    numbers: list[Any] = list(items)
     if len(items) != type_.size:
         raise BadValue(f"has {len(items)} numbers, where the type is {type_}")
-    largest = float(np.finfo(np.float32).max)
-    return (
-        [float(item) for item in items]
-        if all(item is not None and -largest <= item <= largest for item in items)
-        else None
-    )
+    floats = [math.nan if item is None or abs(item) > _LARGEST_FLOAT32 else float(item) for item in numbers]
+    return floats if all(map(math.isfinite, floats)) else None
 
 
 _READERS: dict[str, Callable[[Any, Type], Any]] = {

@@ -1,5 +1,6 @@
 """Brings online rows up to the log. However many views are involved, lookups see the change in one step."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -90,16 +91,16 @@ class Materializer:
         self._announce(view.name)
         generation = Generation(self._generations.begin(view), log.id, log.end, until)
         written = 0
-        # One bucket goes to the store while the next is computed.
-        with ThreadPoolExecutor(1) as pool:
-            pending: Future[None] | None = None
+        # While the store takes one bucket, another is on its way there and the next is computed.
+        with ThreadPoolExecutor(2) as pool:
+            pending: deque[Future[None]] = deque()
             for rows in self._packed(view, generation, all_tiles(duck, log, view, until, times.now())):
-                if pending:
-                    pending.result()
-                pending = pool.submit(self._generations.store.write, rows)
+                if len(pending) == 2:
+                    pending.popleft().result()
+                pending.append(pool.submit(self._generations.store.write, rows))
                 written += len(rows.keys)
-            if pending:
-                pending.result()
+            for write in pending:
+                write.result()
         return generation, written
 
     def _catch_up(self, duck: Duck, log: Log, view: View, generation: Generation) -> Writes | None:

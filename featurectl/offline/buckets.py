@@ -1,89 +1,114 @@
-"""Reads a log's events sorted by key and time, one bucket of whole keys after another."""
+"""Reads some keys' events from a log, sorted by key and time, one bucket of whole keys after another.
 
+DuckDB scans the log once and numbers each event's key. The events are dealt into buckets on disk by that number,
+and each bucket is then sorted on its own, so the time grows in step with the log.
+"""
+
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from itertools import chain, pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.plan import Feature
-from featurectl.compiler.types import INT, TIMESTAMP
-from featurectl.kernels.columns import Ints, arrow_type, flags, raw_values, whole
+from featurectl.kernels.columns import arrow_type, raw_values, whole
 from featurectl.kernels.events import Bucket
-from featurectl.offline.duck import Duck, field, types_in
+from featurectl.kernels.sorting import group, sort_groups
+from featurectl.offline.duck import Duck, field, rows_per_batch, types_in
 from featurectl.offline.log import POSITION, Log, Range
+
+_KEY = "__key"
+# Smaller buckets stay in the CPU's cache, and let the caller start sooner.
+_FEWEST_BUCKETS = 32
 
 
 def read_buckets(
     duck: Duck,
     log: Log,
     key_columns: Sequence[str],
+    keys: Sequence[pa.Array],
     features: Sequence[Feature],
     within: Range,
-    only: Sequence[pa.Array] | None = None,
 ) -> Iterator[Bucket]:
-    """Reads just the columns that `features` need. Events with a null key are left out.
-
-    `only` lists the distinct keys to read, one array for each key column. A bucket's `keys` is then the one
-    array of their indexes in that list, which sorts much faster than the keys do.
-    """
-    time, types = log.source.time, types_in(log)
-    names = sorted({name for feature in features for name in feature.columns})
-    ties = [POSITION] if any(AGGREGATES[feature.aggregate].ordered for feature in features) else []
-    events = duck.events(log, [*key_columns, time, *names, *ties], within)
-    if events is None:
+    """`keys` has one array for each key column, and no key twice. Only the columns that `features` need are read."""
+    time, types, key_count = log.source.time, types_in(log), len(keys[0])
+    needed = sorted({name for feature in features for name in feature.columns})
+    ties = POSITION if any(AGGREGATES[feature.aggregate].ordered for feature in features) else time
+    names = list(dict.fromkeys([time, ties, *needed]))
+    events = duck.events(log, [*key_columns, *names], within)
+    if events is None or not key_count:
         return
-    keys = [field(log, name) for name in key_columns]
-    if only is None:
-        groups, group_types = keys, [types[name] for name in key_columns]
-        events += f" WHERE {' AND '.join(f'{key} IS NOT NULL' for key in keys)}"
-    else:
-        groups, group_types = ["key_index"], [INT]
-        wanted = {f"k{i}": array for i, array in enumerate(only)} | {
-            "key_index": np.arange(len(only[0]), dtype=np.int32)
-        }
-        events += (
-            f" JOIN {duck.table('wanted', wanted)} ON {' AND '.join(f'{key} = k{i}' for i, key in enumerate(keys))}"
-        )
-    selected = [*groups, *(field(log, name) for name in (time, *names))]
-    query = (
-        f"SELECT {', '.join(f'{column} AS s{i}' for i, column in enumerate(selected))} FROM {events} "
-        f"ORDER BY {', '.join([*groups, *(field(log, name) for name in (time, *ties))])}"
+    wanted = duck.table(
+        "wanted", {f"k{i}": key for i, key in enumerate(keys)} | {_KEY: np.arange(key_count, dtype=np.int32)}
     )
-    batches = duck.stream(query, [*group_types, TIMESTAMP, *(types[name] for name in names)])
-    for columns in _whole_keys(batches, len(groups)):
-        group_columns, (times, *values) = columns[: len(groups)], columns[len(groups) :]
-        starts = _key_starts(group_columns)
-        yield Bucket(
-            [column.take(starts) for column in group_columns],
-            np.append(starts, len(times)),
-            raw_values(times, np.int64),
-            {name: array.cast(arrow_type(types[name])) for name, array in zip(names, values, strict=True)},
-        )
+    same_key = " AND ".join(f"{field(log, name)} = k{i}" for i, name in enumerate(key_columns))
+    query = f"SELECT {_KEY}, {', '.join(field(log, name) for name in names)} FROM {events} JOIN {wanted} ON {same_key}"
+    size = rows_per_batch([types[name] for name in names])
+    batches = -(-sum(file.events for file in log.files(within)) // size)
+    count = min(key_count, batches if batches <= 1 else max(batches, _FEWEST_BUCKETS))
+
+    def sort(table: pa.Table) -> Bucket:
+        def column(name: str) -> pa.Array:
+            return whole(table[field(log, name)])
+
+        labels = _key_indexes(table) // count
+        order, bounds = group(labels, -(-key_count // count))
+        present = np.flatnonzero(np.diff(bounds)) * count + table[_KEY][0].as_py() % count
+        bounds = np.unique(bounds)
+        del labels
+        times = raw_values(column(time), np.int64)
+        times = sort_groups(order, bounds, times, times if ties == time else raw_values(column(ties), np.int64))
+        return Bucket(present, bounds, times, {n: column(n).take(order).cast(arrow_type(types[n])) for n in needed})
+
+    chunks = duck.one_ahead(_gathered(duck.stream(query, size), size))
+    tables = _dealt(chunks, count, duck.scratch / f"{uuid.uuid4()}.arrow") if count > 1 else _joined(chunks)
+    yield from duck.one_ahead(map(sort, tables))
 
 
-def _whole_keys(batches: Iterable[pa.RecordBatch], keys: int) -> Iterator[list[pa.Array]]:
-    """Holds back each batch's last key, which may go on in the next."""
+def _key_indexes(table: pa.Table) -> NDArray[np.int32]:
+    return raw_values(whole(table[_KEY]), np.int32)
+
+
+def _gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+    """DuckDB's batches can be far smaller than was asked."""
     held: list[pa.RecordBatch] = []
     for batch in batches:
-        cut = int(_key_starts(batch.columns[:keys])[-1]) if batch.num_rows else 0
-        if cut:
-            held.append(batch.slice(0, cut))
-            yield _drain(held)
-        if batch.num_rows:
-            held.append(batch.slice(cut))
-    if held:
-        yield _drain(held)
+        held.append(batch)
+        if sum(map(len, held)) >= size:
+            yield pa.Table.from_batches(held)
+            held = []
+    if sum(map(len, held)):
+        yield pa.Table.from_batches(held)
 
 
-def _drain(batches: list[pa.RecordBatch]) -> list[pa.Array]:
-    columns = [whole(column) for column in pa.Table.from_batches(batches).columns]
-    batches.clear()
-    return columns
+def _joined(chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    if tables := list(chunks):
+        yield pa.concat_tables(tables)
 
 
-def _key_starts(columns: Sequence[pa.Array]) -> Ints:
-    changed = reduce(pc.or_, (pc.not_equal(column[1:], column[:-1]) for column in columns))
-    return np.concatenate(([0], np.flatnonzero(flags(changed)) + 1))
+def _dealt(chunks: Iterator[pa.Table], count: int, path: Path) -> Iterator[pa.Table]:
+    """Key `k` goes to bucket `k % count`."""
+    first = next(chunks, None)
+    if first is None:
+        return
+    pieces: list[list[int]] = [[] for _ in range(count)]
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
+        written = 0
+        for chunk in chain([first], chunks):
+            order, bounds = group(_key_indexes(chunk) % count, count)
+            [dealt] = chunk.take(order).combine_chunks().to_batches()
+            for numbers, (start, stop) in zip(pieces, pairwise(bounds.tolist()), strict=True):
+                if stop > start:
+                    writer.write_batch(dealt.slice(start, stop - start))
+                    numbers.append(written)
+                    written += 1
+    for numbers in filter(None, pieces):
+        # Mapped anew for each bucket, so that the pages of earlier ones do not stay resident.
+        with pa.memory_map(str(path)) as file, pa.ipc.open_file(file) as reader:
+            table = pa.Table.from_batches(map(reader.get_batch, numbers))
+        yield table
+    path.unlink()

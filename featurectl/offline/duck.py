@@ -4,9 +4,11 @@ No text of a user's is ever part of a query: columns go by their Iceberg field i
 """
 
 import glob
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 import pyarrow as pa
@@ -25,11 +27,13 @@ _SQL_TYPES = {
     "timestamp": "TIMESTAMPTZ",
     "vector": "FLOAT[]",
 }
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES = 16 << 20
+_Item = TypeVar("_Item")
 
 
 class Duck:
-    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path) -> None:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
         self._connection = connection
         self.scratch = scratch
 
@@ -43,7 +47,7 @@ class Duck:
 
     def events(self, log: Log, names: Iterable[str], within: Range) -> str | None:
         """A subquery with the named columns, each called `field(log, name)`. None if no file has such events."""
-        paths = log.files(within)
+        paths = [log.path(file) for file in log.files(within)]
         if not paths:
             return None
         conditions = within.conditions(log.source.time)
@@ -62,10 +66,20 @@ class Duck:
     def fetch(self, query: str) -> pa.Table:
         return self._connection.sql(query).to_arrow_table()
 
-    def stream(self, query: str, types: Sequence[Type]) -> Iterator[pa.RecordBatch]:
-        """`types` are those of the result, which decide how many rows make a batch."""
-        width = sum(4 * type_.size or (64 if type_.is_blob else 8) for type_ in types)
-        yield from self._connection.sql(query).to_arrow_reader(max(64, _BATCH_BYTES // width))
+    def stream(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
+        yield from self._connection.sql(query).to_arrow_reader(rows)
+
+    def one_ahead(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """The same items, each made in a thread while the caller has the one before. The kernels release the GIL."""
+        pool = self._cleanup.enter_context(ThreadPoolExecutor(1))
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+def rows_per_batch(types: Iterable[Type]) -> int:
+    return max(16, _BATCH_BYTES // sum(4 * type_.size or (64 if type_.is_blob else 8) for type_ in types))
 
 
 def field(log: Log, name: str) -> str:
@@ -93,9 +107,9 @@ def connect(workspace: Workspace) -> Iterator[Duck]:
             "python_enable_replacements": False,
         }
         try:
-            with duckdb.connect(config=config) as connection:
+            with duckdb.connect(config=config) as connection, ExitStack() as threads:
                 connection.execute("SET enable_progress_bar = false")
-                yield Duck(connection, scratch)
+                yield Duck(connection, scratch, threads)
         except duckdb.OutOfMemoryException:
             raise StoreError("sorting the events needs more memory", "raise the setting `memory`") from None
         except (duckdb.IOException, duckdb.InvalidInputException) as error:

@@ -17,7 +17,7 @@ from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, TIMESTAMP
 from featurectl.kernels.columns import TIME, known_in, raw_values, whole
 from featurectl.kernels.convert import Problem, Raw, convert
-from featurectl.offline.duck import Duck, field
+from featurectl.offline.duck import Duck, field, rows_per_batch
 from featurectl.offline.log import ARRIVED, POSITION, Log, Range
 
 
@@ -99,7 +99,7 @@ def _stamped(duck: Duck, log: Log, staged: Sequence[Staged]) -> Iterator[pa.Tabl
         events += f" ANTI JOIN ({repeats}) USING (n)"
     now = pa.scalar(times.now(), TIME)
     types = [*(column.type for column in source.columns), INT, TIMESTAMP]
-    for batch in duck.stream(f"SELECT * FROM {events} ORDER BY {time}, n", types):
+    for batch in duck.stream(f"SELECT * FROM {events} ORDER BY {time}, n", rows_per_batch(types)):
         columns = dict(zip(names, batch.columns, strict=False))
         arrived = columns[source.arrived].cast(TIME).fill_null(now) if source.arrived else pa.repeat(now, len(batch))
         yield pa.table(columns | {ARRIVED: arrived, POSITION: pc.add(batch["n"], log.end)})

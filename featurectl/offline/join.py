@@ -85,8 +85,8 @@ def _join_scan(
         )
         counts = np.bincount(raw_values(indexes.drop_null(), np.int32), minlength=len(distinct[0]))
         bounds = np.concatenate(([0], np.cumsum(counts)))
-        for bucket in read_buckets(duck, log, key_columns, features, _needed(features, times), distinct):
-            present = raw_values(bucket.keys[0], np.int32)
+        for bucket in read_buckets(duck, log, key_columns, distinct, features, _needed(features, times)):
+            present = bucket.keys
             groups = np.repeat(np.arange(len(present)), counts[present])
             skipped = bounds[present] - (np.cumsum(counts[present]) - counts[present])
             rows = order[np.arange(len(groups)) + skipped[groups]]

@@ -16,7 +16,7 @@ from pyiceberg.table import Table
 from featurectl.compiler.plan import Source
 from featurectl.errors import ConflictError
 from featurectl.kernels.columns import raw_values, whole
-from featurectl.offline.manifests import data_files
+from featurectl.offline.manifests import BoundedFile, data_files
 from featurectl.offline.warehouse import WarehouseIO
 
 POSITION = "__position"
@@ -63,8 +63,8 @@ class Log:
     def has_file(self, digest: str) -> bool:
         return _FILE + digest in self._table.properties
 
-    def files(self, within: Range) -> list[str]:
-        """The data files that may hold such events."""
+    def files(self, within: Range) -> list[BoundedFile]:
+        """The data files that may hold such events, oldest first."""
         snapshot = self._table.current_snapshot()
         files = [
             file
@@ -74,7 +74,10 @@ class Log:
         for column, operator, bound in within.conditions(self.source.time):
             field = self.field_ids[column]
             files = [file for file in files if file.may_hold(field, operator, bound)]
-        return [str(self._io.path(file.location)) for file in files]
+        return sorted(files, key=lambda file: file.least(self.field_ids[self.source.time]))
+
+    def path(self, file: BoundedFile) -> str:
+        return str(self._io.path(file.location))
 
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
@@ -121,7 +124,7 @@ class Log:
                 pq.ParquetWriter(
                     sink,
                     present,
-                    compression="zstd",
+                    compression="snappy",
                     use_dictionary=[name for name in present.names if name not in counters],
                     column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
                     store_schema=False,

@@ -1,6 +1,6 @@
 """Batch tiles: a view's rows, computed from its log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,26 +14,35 @@ from featurectl.offline.duck import Duck, field
 from featurectl.offline.log import Log, Range
 
 KeyedTiles = tuple[list[pa.Array], Tiles]
+_KEYS_PER_PASS = 5_000_000
 
 
 def all_tiles(duck: Duck, log: Log, view: View, until: int | None, clock: int) -> Iterator[KeyedTiles]:
-    layout = layout_of(view)
-    for bucket in read_buckets(duck, log, [key.column for key in view.keys], view.features, Range(until=until)):
-        yield bucket.keys, build_tiles(layout, bucket, clock)
+    """The keys are held in memory, so a log with very many is read in several passes."""
+    within = Range(until=until)
+    keyed = _keyed_events(duck, log, view, within)
+    if keyed is None:
+        return
+    keys, events = keyed
+    passes = 1
+    if log.events > _KEYS_PER_PASS:
+        distinct = duck.fetch(f"SELECT approx_count_distinct(hash({keys})) FROM {events}")[0][0].as_py()
+        passes += distinct // _KEYS_PER_PASS
+    for number in range(passes):
+        some = duck.fetch(
+            f"SELECT DISTINCT {keys} FROM {events}" + f" AND hash({keys}) % {passes} = {number}" * (passes > 1)
+        )
+        yield from _tiles(duck, log, view, some.columns, within, clock)
 
 
 def touched_keys(duck: Duck, log: Log, view: View, position: int, limit: int) -> pa.Table:
     """Up to `limit` keys that have events from `position` on, with the `oldest` such event's time in a last column."""
-    columns = [key.column for key in view.keys]
-    events = duck.events(log, [*columns, log.source.time], Range(position=position))
-    if events is None:
+    keyed = _keyed_events(duck, log, view, Range(position=position))
+    if keyed is None:
         return pa.table({})
-    keys = [field(log, name) for name in columns]
-    return duck.fetch(
-        f"SELECT {', '.join(f'{key} AS k{i}' for i, key in enumerate(keys))}, "
-        f"epoch_us(min({field(log, log.source.time)})) AS oldest FROM {events} "
-        f"WHERE {' AND '.join(f'{key} IS NOT NULL' for key in keys)} GROUP BY ALL LIMIT {limit:d}"
-    )
+    keys, events = keyed
+    oldest = f"epoch_us(min({field(log, log.source.time)})) AS oldest"
+    return duck.fetch(f"SELECT {keys}, {oldest} FROM {events} GROUP BY {keys} LIMIT {limit:d}")
 
 
 def touched_tiles(duck: Duck, log: Log, view: View, touched: pa.Table, clock: int) -> Iterator[KeyedTiles]:
@@ -45,6 +54,19 @@ def touched_tiles(duck: Duck, log: Log, view: View, touched: pa.Table, clock: in
     if layout.expiry is not None:
         step = max(series.window.step for series in layout.series if series.window)
         since = pc.min(touched["oldest"]).as_py() // step * step
-    keys = [whole(column) for column in touched.columns[:-1]]
-    for bucket in read_buckets(duck, log, [key.column for key in view.keys], view.features, Range(since), keys):
-        yield [column.take(bucket.keys[0]) for column in keys], build_tiles(layout, bucket, clock)
+    yield from _tiles(duck, log, view, touched.columns[:-1], Range(since), clock)
+
+
+def _keyed_events(duck: Duck, log: Log, view: View, within: Range) -> tuple[str, str] | None:
+    """In SQL, the view's key columns, and the events in which none of them is null."""
+    events = duck.events(log, [log.source.time, *(key.column for key in view.keys)], within)
+    keys = [field(log, key.column) for key in view.keys]
+    return (", ".join(keys), f"{events} WHERE {' AND '.join(f'{key} IS NOT NULL' for key in keys)}") if events else None
+
+
+def _tiles(
+    duck: Duck, log: Log, view: View, columns: Sequence[pa.ChunkedArray], within: Range, clock: int
+) -> Iterator[KeyedTiles]:
+    layout, keys = layout_of(view), [whole(column) for column in columns]
+    for bucket in read_buckets(duck, log, [key.column for key in view.keys], keys, view.features, within):
+        yield [column.take(bucket.keys) for column in keys], build_tiles(layout, bucket, clock)

@@ -15,8 +15,8 @@ from featurectl.errors import InputError
 from featurectl.kernels.columns import Ints
 from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.fold import TileReader
 from featurectl.kernels.frames import frame_of
-from featurectl.kernels.tiles import TileReader
 from featurectl.online.generations import Generations, lost, parse_head
 from featurectl.online.keys import Key, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged

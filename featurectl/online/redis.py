@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,7 +13,8 @@ import redis
 from featurectl.errors import InputError, StoreError
 from featurectl.online.store import Writes
 
-_COMMANDS_PER_SEND = 2_000
+_ROWS_PER_SEND = 500
+_EXPIRE = "for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ARGV[1]) end"
 
 # ARGV: the number of expected keys, their values, then a value and an expiry for each key that is written.
 _SWAP = """
@@ -51,11 +53,13 @@ class RedisStore:
         return [value or b"" for value in self._send([(b"MGET", *keys)])[0]] if keys else []
 
     def write(self, writes: Writes) -> None:
-        expiry = (b"PX", _millis(writes)) if writes.expiry else ()
-        pairs = zip(writes.keys, writes.values, strict=True)
-        commands = [(b"SET", key, value, *expiry) if value else (b"DEL", key) for key, value in pairs]
-        for start in range(0, len(commands), _COMMANDS_PER_SEND):
-            self._send(commands[start : start + _COMMANDS_PER_SEND])
+        # Two commands for many rows: a SET for each would cost more in Python than Redis spends on it.
+        for start in range(0, len(writes.keys), _ROWS_PER_SEND):
+            keys, values = (items[start : start + _ROWS_PER_SEND] for items in (writes.keys, writes.values))
+            commands: list[tuple[Any, ...]] = [(b"MSET", *chain.from_iterable(zip(keys, values, strict=True)))]
+            if writes.expiry:
+                commands.append((b"EVAL", _EXPIRE, len(keys), *keys, _millis(writes)))
+            self._send(commands)
 
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
         keys = [*expected, *(key for batch in writes for key in batch.keys)]
@@ -95,7 +99,7 @@ class RedisStore:
 
     def _exchange(self, connection: Any, commands: Sequence[tuple[Any, ...]], keep: bool = True) -> list[Any]:
         try:
-            connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))], check_health=False)
+            connection.send_packed_command(list(map(hiredis.pack_command, commands)), check_health=False)
             replies = [connection.read_response(disable_decoding=True) for _ in commands]
         except BaseException:
             connection.disconnect()  # Replies may be left unread.

@@ -166,7 +166,7 @@ def _merger() -> Kernel:
         for row in range(rows):
             for series in range(len(widths)):
                 width, step = widths[series], windows[series, 1]
-                oldest = oldest_live(newest[row], clock, windows[series, 0], step) if step else INT_MIN
+                oldest = oldest_live(newest[row], clock, windows[series, 0], step)
                 a, b = first[series, row], first[series, rows + row]
                 a_end, b_end = a + count[series, row] * width, b + count[series, rows + row] * width
                 out_first[series, row] = at

@@ -11,7 +11,7 @@ from featurectl.settings import Settings, sqlite_path
 class Writes(NamedTuple):
     keys: Sequence[bytes]
     values: Sequence[bytes]
-    """An empty value deletes its key."""
+    """In a swap, an empty value deletes its key."""
     expiry: int | None = None
     """Microseconds from now after which the store may forget these."""
 
