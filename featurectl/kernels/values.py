@@ -121,7 +121,7 @@ def _time(value: Any, type_: Type) -> int:
 
 
 def _epoch(number: int | float | Decimal) -> int:
-    if not -(10**15) < number < 10**15:
+    if number <= -(10**15) or number >= 10**15:
         raise BadValue("is too large for epoch seconds or milliseconds")
     if abs(number) >= FIRST_EPOCH_MILLIS:
         return round(Decimal(number) * 1_000)
