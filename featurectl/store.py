@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from featurectl.compiler.times import parse_duration
+from featurectl.errors import InputError
 from featurectl.lifecycle import changes
 from featurectl.lifecycle.project import Project
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from featurectl.lifecycle.lookups import Lookups
     from featurectl.lifecycle.materialize import Materialized
     from featurectl.lifecycle.status import Status
+    from featurectl.lifecycle.upkeep import Compacted
     from featurectl.offline.intake import Ingested
     from featurectl.offline.training import Joined, TrainingSets
 
@@ -104,6 +107,15 @@ class FeatureStore:
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
         return self._lookups(service, request, None if at is None else _micros(at, "at"))
+
+    def compact(self, source: str | None = None, *, grace: str = "1d") -> list[Compacted]:
+        """Merges small log files and expires old snapshots. Deletes the files that have been unused for `grace`."""
+        from featurectl.lifecycle import upkeep
+
+        micros = parse_duration(grace)
+        if micros is None:
+            raise InputError(f"`grace`: {grace!r} is not a duration", "write one such as 30m, 12h or 1d")
+        return upkeep.compact(self._project, source, micros)
 
     def status(self) -> Status:
         from featurectl.lifecycle.status import status

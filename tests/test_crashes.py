@@ -22,6 +22,7 @@ OPERATIONS = {
     "push": ("push", lambda _: ["events", LATER], {}),
     "materialize": ("materialize", lambda _: [], {}),
     "rebuild": ("materialize", lambda _: [], {"rebuild": True}),
+    "compact": ("compact", lambda _: [], {"grace": "0s"}),
     "apply": ("apply", lambda _: [], {}),
 }
 
@@ -48,7 +49,7 @@ def test_killed_at_every_point(operation, applied, folder, tmp_path, online_url)
     (folder / "later.csv").write_text(
         "id,k,x,n,t\n" + "".join(f"{e['id']},{e['k']},{e['x']},,{e['t']}\n" for e in LATER)
     )
-    if operation in ("materialize", "rebuild"):
+    if operation in ("materialize", "rebuild", "compact"):
         store.ingest("events", folder / "later.csv")
     if operation == "apply":
         added = "source more { k: string  t: timestamp @time }  view u from more by key { c = count() }"
@@ -71,7 +72,7 @@ def test_killed_at_every_point(operation, applied, folder, tmp_path, online_url)
 
     old = observe(fresh_copy("old"))
     new, keys = finish(fresh_copy("new"))
-    assert new != old
+    assert (new == old) == (operation == "compact")
     # A push commits to the log first. Until it is repeated, or `materialize` runs, the online rows are the old ones.
     allowed = [old, new, *([(new[0], old[1])] if operation == "push" else [])]
 

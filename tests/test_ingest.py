@@ -171,12 +171,13 @@ def test_the_log_is_partitioned_by_month(store, folder):
     assert sorted((file.partition[0], file.record_count) for file in files) == [(-1, 1), (0, 2), (1, 1)]
 
 
-def test_many_pushes_keep_every_event_and_few_snapshots(store, folder):
-    for second in range(35):
+def test_many_pushes_keep_every_event_in_few_snapshots_and_files(store, folder):
+    for second in range(55):
         store.push("events", [event("a", second)])
-    assert values(store.get_online_features("s", {"k": "a"})) == [(35,)]
+    assert values(store.get_online_features("s", {"k": "a"})) == [(55,)]
     assert len(table_of(folder).snapshots()) < 20
-    assert len(logged(folder)) == 35
+    assert len(list(table_of(folder).scan().plan_files())) == 6
+    assert [row["t"] for row in logged(folder)] == [at(second) for second in range(55)]
 
 
 def test_a_bad_push_stores_nothing(store, folder):

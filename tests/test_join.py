@@ -75,7 +75,7 @@ def test_it_reads_only_the_files_in_its_time_range(applied, folder):
     store = applied(definitions("c = count() over 1d  f = last(x) over 1d"))
     store.push("events", [event("a", day * DAY, day) for day in (1, 40, 80)])
     for month in ("1970-01", "1970-03"):
-        [file] = folder.glob(f".featurectl/warehouse/*/events/data/*{month}/*.parquet")
+        [file] = folder.glob(f".featurectl/warehouse/*/events-*/data/*{month}/*.parquet")
         file.unlink()
     assert values(store.get_historical_features("s", pa.table({"k": ["a"], "t": [at(40 * DAY + 1)]}), time="t")) == [
         (1, 40)

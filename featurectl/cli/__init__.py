@@ -24,6 +24,7 @@ for command in (
     data.materialize,
     data.join,
     data.get,
+    data.compact,
     data.status,
 ):
     app.command()(command)

@@ -1,6 +1,7 @@
-"""Commands about events and feature values: ingest, materialize, join, get and status."""
+"""Commands about events and feature values: ingest, materialize, join, get, compact and status."""
 
 import json
+from dataclasses import astuple
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -131,6 +132,19 @@ def get(
         print_json(row)
     else:
         print_table((name, json.dumps(value, default=plain, ensure_ascii=False)) for name, value in row.items())
+
+
+def compact(
+    source: Annotated[str | None, typer.Argument(help="Default: every source.")] = None,
+    grace: Annotated[str, typer.Option(metavar="DURATION", help="How long a file must have been unused.")] = "1d",
+    as_json: Json = False,
+) -> None:
+    """Merge a log's small files, expire its old snapshots, and delete unused files."""
+    reports = _store().compact(source, grace=grace)
+    if as_json:
+        print_json({"sources": reports})
+    else:
+        print_table([("source", "files merged away", "snapshots expired", "files deleted"), *map(astuple, reports)])
 
 
 def status(as_json: Json = False) -> None:

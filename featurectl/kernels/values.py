@@ -121,9 +121,9 @@ def _time(value: Any, type_: Type) -> int:
 
 
 def _epoch(number: int | float | Decimal) -> int:
-    if number <= -(10**15) or number >= 10**15:
+    if not -(10**15) < number < 10**15:
         raise BadValue("is too large for epoch seconds or milliseconds")
-    if abs(number) >= FIRST_EPOCH_MILLIS:
+    if not -FIRST_EPOCH_MILLIS < number < FIRST_EPOCH_MILLIS:
         return round(Decimal(number) * 1_000)
     if number >= FIRST_EPOCH_SECONDS:
         return round(Decimal(number) * times.SECOND)

@@ -1,12 +1,14 @@
-"""`materialize` and `push`: the two commands that keep online rows up with the log."""
+"""`materialize` and `push`, which keep online rows up with the log, and `compact`, which keeps the log tidy."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from featurectl.errors import FeaturectlError
 from featurectl.lifecycle.materialize import Goal, Materialized, Materializer
 from featurectl.lifecycle.project import Project
-from featurectl.offline import intake
+from featurectl.offline import compaction, intake
 
 
 def materialize(
@@ -35,4 +37,28 @@ def push(project: Project, source: str, events: Any) -> intake.Ingested:
     except FeaturectlError as error:
         hint = f"do not push them again: {error.hint}, then run `featurectl materialize`"
         raise type(error)(f"the events are in the log, but not online: {error.message}", hint) from None
+    # The push has succeeded, and an error now would invite the caller to repeat it.
+    with suppress(FeaturectlError, OSError):
+        compaction.merge_small_files(project.logs, declared, compaction.AFTER_PUSH)
     return result
+
+
+@dataclass(frozen=True)
+class Compacted:
+    source: str
+    files_merged_away: int
+    snapshots_expired: int
+    files_deleted: int
+
+
+def compact(project: Project, source: str | None, grace: int) -> list[Compacted]:
+    plan, logs = project.applied().plan, project.logs
+    return [
+        Compacted(
+            declared.name,
+            compaction.merge_small_files(logs, declared, compaction.THOROUGH),
+            logs.commit(declared, lambda log: log.expire_snapshots(keep=1)),
+            logs.commit(declared, lambda log: compaction.delete_unused_files(log, grace)),
+        )
+        for declared in ([plan.source(source)] if source else plan.sources)
+    ]

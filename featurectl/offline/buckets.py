@@ -48,7 +48,7 @@ def read_buckets(
     same_key = " AND ".join(f"{field(log, name)} = k{i}" for i, name in enumerate(key_columns))
     query = f"SELECT {_KEY}, {', '.join(field(log, name) for name in names)} FROM {events} JOIN {wanted} ON {same_key}"
     size = rows_per_batch([types[name] for name in names])
-    batches = -(-sum(file.events for file in log.files(within)) // size)
+    batches = -(-sum(file.data.record_count for file in log.files(within)) // size)
     count = min(key_count, batches if batches <= 1 else max(batches, _FEWEST_BUCKETS))
 
     def sort(table: pa.Table) -> Bucket:

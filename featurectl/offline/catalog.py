@@ -1,8 +1,11 @@
 """Finds, creates and widens the logs of a project's sources."""
 
-from collections.abc import Iterator
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from typing import TypeVar
 
 from pyiceberg import types as iceberg
 from pyiceberg.catalog.sql import SqlCatalog
@@ -15,12 +18,15 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from featurectl.compiler.plan import Column, Source
 from featurectl.compiler.types import INT, TIMESTAMP, Type
-from featurectl.errors import InputError, StoreError, newer_format
-from featurectl.offline.log import ARRIVED, MONTH, POSITION, Log
+from featurectl.errors import ConflictError, InputError, StoreError, newer_format
+from featurectl.offline.datafiles import MONTH
+from featurectl.offline.log import ARRIVED, POSITION, Log
 from featurectl.offline.warehouse import FOLDER_PROPERTY, WarehouseIO
 from featurectl.workspace import Workspace
 
 FORMAT = "1"
+_ATTEMPTS = 20
+_Result = TypeVar("_Result")
 _FORMAT = "featurectl.format"
 _TYPES: dict[str, iceberg.IcebergType] = {
     "bool": iceberg.BooleanType(),
@@ -55,6 +61,15 @@ class Logs:
             hint = "check the setting `catalog_url`, or run `featurectl apply` to start an empty log"
             raise StoreError(f"the catalog has no log for source `{source.name}`", hint)
         return Log(table, source)
+
+    def commit(self, source: Source, change: Callable[[Log], _Result]) -> _Result:
+        """Makes a change to the log as it is now, and again from the start if another writer gets in first."""
+        with self._workspace.lock(f"log-{source.name}"):
+            for attempt in range(1, _ATTEMPTS):
+                with suppress(ConflictError):
+                    return change(self.open(source))
+                time.sleep(0.02 * attempt)
+            return change(self.open(source))
 
     def check(self, source: Source) -> None:
         """Refuses a declaration under which the events already in the log would be misread."""
@@ -122,7 +137,8 @@ class Logs:
             self._catalog.create_table(
                 (self._namespace, source.name),
                 schema,
-                f"file://{self._folder / source.name}",
+                # A folder of its own even beside another catalog's table, whose files would otherwise look unused.
+                f"file://{self._folder / source.name}-{secrets.token_hex(4)}",
                 PartitionSpec(by_month),
                 properties=_TABLE_PROPERTIES | {f"featurectl.{role}": name for role, name in _roles(source).items()},
             )

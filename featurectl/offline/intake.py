@@ -7,13 +7,13 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
-from featurectl.errors import ConflictError, InputError, closest
+from featurectl.errors import InputError, closest
 from featurectl.kernels.columns import TIME
 from featurectl.kernels.convert import Raw
 from featurectl.kernels.frames import Frame, Records, frame_of
@@ -24,9 +24,6 @@ from featurectl.offline.log import Log
 from featurectl.offline.readers import open_reader
 from featurectl.offline.readers.base import BadRow, Reader
 from featurectl.workspace import Workspace
-
-_ATTEMPTS = 20
-_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -62,7 +59,7 @@ def push(workspace: Workspace, logs: Logs, source: Source, events: Any) -> Inges
         raise InputError(f"{what}, row {row + 1}, {problem}", "correct the event and push again: none was stored")
     with connect(workspace) as duck:
         staged = gate.stage(source, [table], duck.scratch / "events.parquet")
-        admitted = _commit(workspace, logs, source, lambda log: gate.admit(duck, log, [staged]))
+        admitted = logs.commit(source, lambda log: gate.admit(duck, log, [staged]))
     return Ingested(source.name, admitted, staged.rows - admitted)
 
 
@@ -108,18 +105,8 @@ def ingest(
             result.events = gate.admit(duck, log, list(files.values()), files)
             result.duplicates = sum(file.rows for file in files.values()) - result.events
 
-        _commit(workspace, logs, source, admit)
+        logs.commit(source, admit)
     return result
-
-
-def _commit(workspace: Workspace, logs: Logs, source: Source, admit: Callable[[Log], _Result]) -> _Result:
-    with workspace.lock(f"log-{source.name}"):
-        for attempt in range(1, _ATTEMPTS):
-            try:
-                return admit(logs.open(source))
-            except ConflictError:
-                time.sleep(0.02 * attempt)
-        return admit(logs.open(source))
 
 
 def _digest(path: Path, options: FileOptions) -> str:

@@ -1,32 +1,28 @@
 """A source's log: an Iceberg table of every event that has passed the gate."""
 
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import cast
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.manifest import DataFile
-from pyiceberg.table import Table
+from pyiceberg.table import Table, Transaction
+from pyiceberg.table.update.snapshot import ExpireSnapshots
 
 from featurectl.compiler.plan import Source
 from featurectl.errors import ConflictError
-from featurectl.kernels.columns import raw_values, whole
+from featurectl.offline.datafiles import write_files
 from featurectl.offline.manifests import BoundedFile, data_files
 from featurectl.offline.warehouse import WarehouseIO
 
 POSITION = "__position"
 """The event's place in the log's order. It grows with each event, and may skip numbers."""
 ARRIVED = "__arrived"
-MONTH = "__month"
 _END = "featurectl.end"
 _FILE = "featurectl.file."
-_FILE_BYTES = 256 << 20
-_ROW_GROUP_ROWS = 250_000
 _KEPT_SNAPSHOTS = 10
 
 
@@ -77,71 +73,70 @@ class Log:
         return sorted(files, key=lambda file: file.least(self.field_ids[self.source.time]))
 
     def path(self, file: BoundedFile) -> str:
-        return str(self._io.path(file.location))
+        return str(self._io.path(file.data.file_path))
+
+    @property
+    def folder(self) -> Path:
+        return self._io.path(self._table.location())
+
+    def used_files(self) -> set[Path]:
+        """Every file that the table's metadata or one of its snapshots names."""
+        table = self._table
+        locations = {table.metadata_location, *(entry.metadata_file for entry in table.metadata.metadata_log)}
+        for snapshot in table.snapshots():
+            locations.add(snapshot.manifest_list)
+            for manifest in snapshot.manifests(self._io):
+                locations |= {manifest.manifest_path, *(f.data.file_path for f in data_files(self._io, manifest))}
+        return set(map(self._io.path, locations))
+
+    def write(self, events: Iterable[pa.Table]) -> list[DataFile]:
+        """Writes events, sorted by time, to files that are not yet part of the log."""
+        return list(write_files(self._table, events, self.source.time, POSITION))
 
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
-        files = list(self._write(events))
+        files = self.write(events)
         properties = {_FILE + digest: "" for digest in digests} | ({_END: str(end)} if files else {})
         if not properties:
             return 0
-        try:
-            with self._table.transaction() as transaction:
-                transaction.set_properties(properties)
-                if files:
-                    with transaction.update_snapshot().merge_append() as snapshot:
-                        for file in files:
-                            snapshot.append_data_file(file)
-        except (CommitFailedException, ValidationException):
-            for file in files:
-                self._io.delete(file.file_path)
-            raise ConflictError(f"another writer kept changing the log of `{self.source.name}`", "try again") from None
-        self._forget_old_snapshots()
+        with self._transaction() as transaction:
+            transaction.set_properties(properties)
+            if files:
+                with transaction.update_snapshot().merge_append() as snapshot:
+                    for file in files:
+                        snapshot.append_data_file(file)
+        if len(self._table.snapshots()) >= 2 * _KEPT_SNAPSHOTS:
+            with suppress(ConflictError):
+                self.expire_snapshots(_KEPT_SNAPSHOTS)
         return sum(file.record_count for file in files)
 
-    def _forget_old_snapshots(self) -> None:
+    def replace(self, old: Sequence[BoundedFile], new: Sequence[DataFile]) -> bool:
+        """Swaps files for others with the same events. False if another writer has replaced one of them already."""
+        if not {file.data.file_path for file in old} <= {file.data.file_path for file in self.files(Range())}:
+            return False
+        with self._transaction() as transaction, transaction.update_snapshot().overwrite() as snapshot:
+            for gone in old:
+                snapshot.delete_data_file(gone.data)
+            for file in new:
+                snapshot.append_data_file(file)
+        return True
+
+    def expire_snapshots(self, keep: int) -> int:
         """Each snapshot on record slows every later commit. No file is deleted, so open readers are unaffected."""
         tagged = {ref.snapshot_id for ref in self._table.metadata.refs.values()}
-        old = [s.snapshot_id for s in self._table.snapshots()[:-_KEPT_SNAPSHOTS] if s.snapshot_id not in tagged]
-        if len(old) >= _KEPT_SNAPSHOTS:
-            with suppress(CommitFailedException, ValueError):  # Another writer is doing the same.
-                self._table.maintenance.expire_snapshots().by_ids(old).commit()
+        old = [s.snapshot_id for s in self._table.snapshots()[:-keep] if s.snapshot_id not in tagged]
+        if old:
+            try:
+                with self._transaction() as transaction:
+                    ExpireSnapshots(transaction).by_ids(old).commit()
+            except ValueError:  # Another writer has expired one of them.
+                return 0
+        return len(old)
 
-    def _write(self, events: Iterable[pa.Table]) -> Iterator[DataFile]:
-        from pyiceberg.io.pyarrow import parquet_file_to_data_file, schema_to_pyarrow
-
-        schema = schema_to_pyarrow(self._table.schema())
-        counters = [self.source.time, POSITION]
-        pieces = self._by_month(events)
-        piece = next(pieces, None)
-        while piece:
-            month = piece[0]
-            folder = self._io.path(f"{self._table.location()}/data/{MONTH}={month}")
-            location, size = f"file://{folder}/{uuid.uuid4()}.parquet", 0
-            present = pa.schema(field for field in schema if field.name in piece[1].column_names)
-            with (
-                self._io.new_output(location).create() as sink,
-                pq.ParquetWriter(
-                    sink,
-                    present,
-                    compression="snappy",
-                    use_dictionary=[name for name in present.names if name not in counters],
-                    column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
-                    store_schema=False,
-                ) as writer,
-            ):
-                while piece and piece[0] == month and size < _FILE_BYTES:
-                    writer.write_table(piece[1].select(present.names).cast(present), _ROW_GROUP_ROWS)
-                    size += piece[1].nbytes
-                    piece = next(pieces, None)
-            yield parquet_file_to_data_file(self._io, self._table.metadata, location)
-
-    def _by_month(self, events: Iterable[pa.Table]) -> Iterator[tuple[str, pa.Table]]:
-        for table in events:
-            times = raw_values(whole(table[self.source.time]), np.int64).view("datetime64[us]")
-            start = 0
-            while start < len(times):
-                month = times[start].astype("datetime64[M]")
-                stop = int(np.searchsorted(times, (month + 1).astype("datetime64[us]")))
-                yield str(month), table.slice(start, stop - start)
-                start = stop
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        try:
+            with self._table.transaction() as transaction:
+                yield transaction
+        except (CommitFailedException, ValidationException):
+            raise ConflictError(f"another writer kept changing the log of `{self.source.name}`", "try again") from None
