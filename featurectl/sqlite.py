@@ -9,8 +9,16 @@ from pathlib import Path
 BUSY_SECONDS = 60
 
 
+def identity(path: Path) -> int | None:
+    """Changes when the file is deleted or replaced, which an open connection would never notice."""
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
 class Connections:
-    """One connection to a file for each thread, opened on first use, in autocommit mode."""
+    """One connection to a file for each thread, in autocommit mode. It is opened anew if the file is replaced."""
 
     def __init__(self, path: Path, prepare: Callable[[sqlite3.Connection], None] | None = None) -> None:
         self._path = path
@@ -18,12 +26,12 @@ class Connections:
         self._local = threading.local()
 
     def get(self) -> sqlite3.Connection:
-        if getattr(self._local, "pid", None) != os.getpid():
+        if getattr(self._local, "owner", None) != (os.getpid(), identity(self._path)):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             connection = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, factory=_Connection)
             if self._prepare:
                 self._prepare(connection)
-            self._local.connection, self._local.pid = connection, os.getpid()
+            self._local.connection, self._local.owner = connection, (os.getpid(), identity(self._path))
         current: sqlite3.Connection = self._local.connection
         return current
 

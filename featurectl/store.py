@@ -69,8 +69,8 @@ class FeatureStore:
         project = self._project
         paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
         options = intake.FileOptions(_micros(time, "time"), skip_bad_rows, _words(nulls))
-        declared = project.applied().plan.source(source)
-        return intake.ingest(project.workspace, project.logs, declared, paths, options, on_progress)
+        plan = project.applied().plan
+        return intake.ingest(project.workspace, project.logs, plan, plan.source(source), paths, options, on_progress)
 
     def push(self, source: str, events: Any) -> Ingested:
         """Appends a list of dicts, or a pandas, Polars or Arrow table. On return it is durable and online."""

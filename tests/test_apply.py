@@ -116,3 +116,44 @@ def test_feast_reads_the_plan_from_the_same_database(applied, folder):
     store.registry.delete_feature_view("v", "featurectl")
     applied(definitions("c = count()"))
     assert read(store) == [["key", "theirs"], ["v"], ["s"]]
+
+
+def interrupt_apply(folder, text):
+    def interrupt(view):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        FeatureStore(write_project(folder, text)).apply(on_build=interrupt)
+
+
+@pytest.mark.parametrize("edit", [("x: float", "x: int"), ("t: timestamp", "u: timestamp"), (" @id", "")])
+def test_an_interrupted_apply_leaves_an_empty_log_fit_for_the_old_plan(applied, folder, edit):
+    store = applied(definitions("f = sum(x)"))
+    interrupt_apply(folder, definitions("f = max(x)", SOURCE.replace(*edit)))
+    assert store.get_historical_features("s", [event("a", 2)], time="t")[0]["v__f"] == 0
+    store.push("events", [event("a", 1, 1.5, id="twice")] * 2)
+    assert values(applied(definitions("f = sum(x)")).get_online_features("s", {"k": "a"})) == [(1.5,)]
+
+
+@pytest.mark.parametrize("tried", ["int", "vector(2)"])
+def test_a_column_that_an_interrupted_apply_added_can_come_back_as_another_type(applied, folder, tried):
+    applied(definitions("c = count()")).push("events", [event("a", 1)])
+    interrupt_apply(folder, definitions("f = last(y)", SOURCE.replace("x: float", f"y: {tried}")))
+    store = applied(definitions("f = last(y)", SOURCE.replace("x: float", "y: vector(1)")))
+    store.push("events", [event("a", 2, y=[1.5])])
+    assert values(store.get_online_features("s", {"k": "a"})) == [([1.5],)]
+    with pytest.raises(InputError, match="`y` cannot change"):
+        applied(definitions("f = last(y)", SOURCE.replace("x: float", f"y: {tried}")))
+
+
+def test_an_open_store_follows_files_that_are_deleted_and_made_again(applied, folder):
+    store = applied(definitions("c = count()"))
+    store.push("events", [event("a", 1)])
+    assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
+    for file in folder.glob(".featurectl/online.db*"):
+        file.unlink()
+    FeatureStore(folder).push("events", [event("a", 2)])
+    assert values(store.get_online_features("s", {"k": "a"})) == [(2,)]
+    shutil.rmtree(folder / ".featurectl")
+    store.apply()
+    assert values(store.get_online_features("s", {"k": "a"})) == [(0,)]

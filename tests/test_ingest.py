@@ -104,6 +104,7 @@ BAD = {
     "latin1.csv": (HEADER.encode() + b"e,caf\xe9,1,1,2024-01-01\n", r"line 2, column `k`: .* is not UTF-8"),
     "column.csv": ("id,kk,x,n,t\n", r"has no column `k`\nhint: did you mean `kk`"),
     "twice.csv": ("id,k,x,n,t,x\n", r"two columns named `x`"),
+    "spaces.csv": ("id, k, x, n, t\n", r"a space after each separator"),
     "empty.csv": ("", r"is empty"),
     "cut.csv.gz": (gzip.compress(CSV)[:-12], r"cannot be read"),
     "value.jsonl": (JSONL + b'\n{"t": "2024-01-01", "n": true}\n', r"line 4, column `n`: True is not an int"),
@@ -155,7 +156,9 @@ def test_the_same_file_is_ingested_once_whatever_its_name(ingest, store, folder)
 def test_a_file_without_times_takes_one_and_may_come_again_at_another(ingest, folder):
     with pytest.raises(InputError, match="--time"):
         ingest("id,k,x,n\ne,a,1,1\n")
-    assert [ingest("id,k,x,n\ne,a,1,1\n", time=time).events for time in ("2013-01-01", "2013-01-01", "2014-01-01")] == [
+    assert [
+        ingest("id,k,x,n\n,,,\ne,a,1,1\n \n", time=time).events for time in ("2013-01-01", "2013-01-01", "2014-01-01")
+    ] == [
         1,
         0,
         1,
@@ -186,6 +189,8 @@ def test_a_bad_push_stores_nothing(store, folder):
         store.push("events", [{"k": "a", "t": soon}, {"k": "a", "t": soon + timedelta(minutes=2)}])
     with pytest.raises(InputError, match="has no column `k`, but has `K`"):
         store.push("events", [{"K": "a", "t": soon}])
+    with pytest.raises(InputError, match="has no column `k`, but has `user`"):
+        store.push("events", [{"user": "a", "t": soon}])
     assert logged(folder) == []
     store.push("events", [{"k": "a", "t": soon}])
     assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
@@ -217,3 +222,17 @@ def test_awkward_names_stay_text_and_a_copied_project_is_its_own(tmp_path):
     assert values(copy.get_online_features("s", row)) == [(12,)]
     assert copy.get_historical_features("s", [{**row, "t": at(2)}], time="t")[0]["v__f"] == 12
     assert not first.exists()
+
+
+@pytest.mark.parametrize("tags", [[], ["p", "q", "r"]])
+def test_an_undeclared_list_does_not_set_the_number_of_rows(store, tags):
+    assert store.push("events", {**event("a" * 15 + "\ud7ff" * 3, 1), "tags": tags}).events == 1
+    assert store.get_online_features("s", {"k": "a", "tags": tags}).num_rows == 1
+
+
+def test_sparks_timestamps_keep_their_year(store, folder):
+    old = datetime(1066, 10, 14, tzinfo=UTC)
+    table = pa.Table.from_pylist([{**ROWS[0], "t": old}])
+    pq.write_table(table, folder / "spark.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    store.ingest("events", folder / "spark.parquet")
+    assert logged(folder)[0]["t"] == old

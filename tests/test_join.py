@@ -142,3 +142,26 @@ def test_a_failed_join_leaves_the_old_output(store, folder):
     with pytest.raises(InputError, match="spine.csv, line 4, column `t`: 'soon'"):
         store.join("s", folder / "spine.csv", "t", folder / "out.csv")
     assert [path.read_text() for path in folder.glob("*out*")] == ["old"]
+
+
+def test_a_spines_own_columns_survive_whatever_their_type(store, folder):
+    (folder / "spine.csv").write_text("k,t,country,score\na,2024-01-01,NA,NaN\na,2024-01-01,NA,0.5\n")
+    store.join("s", folder / "spine.csv", "t", folder / "out.parquet")
+    own = pq.read_table(folder / "out.parquet", columns=["country", "score"])
+    assert own.to_pydict() == {"country": ["NA", "NA"], "score": [None, 0.5]}
+
+    (folder / "spine.jsonl").write_text(
+        "".join(f'{{"k":"a","t":"2024-01-01","m":{{}},"y":{y}}}\n' for y in (1.5, "true"))
+    )
+    store.join("s", folder / "spine.jsonl", "t", folder / "out.parquet")
+    assert pq.read_table(folder / "out.parquet", columns=["m", "y"]).to_pydict() == {
+        "m": ["{}"] * 2,
+        "y": ["1.5", "true"],
+    }
+
+    odd = {"raw": [b"\xff"], "view": pa.array(["v"], pa.string_view()), "uuid": pa.array([bytes(16)], pa.uuid())}
+    pq.write_table(pa.table({"k": ["a"], "t": [at(1)], **odd}), folder / "spine.parquet")
+    store.join("s", folder / "spine.parquet", "t", folder / "out.csv")
+    assert '"\\xff","v","00000000-0000-0000-0000-000000000000"' in (folder / "out.csv").read_text()
+    with pytest.raises(InputError, match="is the spine itself"):
+        store.join("s", folder / "spine.csv", "t", folder / "spine.csv")

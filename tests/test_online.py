@@ -1,5 +1,6 @@
 import itertools
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -187,3 +188,13 @@ def test_a_push_to_a_store_that_is_down_logs_nothing(applied, folder, monkeypatc
     with pytest.raises(StoreError, match="check that Redis is running"):
         FeatureStore(folder).push("events", [event("a", 1)])
     assert store.status().sources[0].events == 0
+
+
+def test_rows_made_from_another_history_of_the_log_are_rebuilt(applied, folder, tmp_path, redis_url):
+    store = applied(definitions("f = sum(x)"), redis_url)
+    store.push("events", [event("a", 1, 1)])
+    backup = FeatureStore(shutil.copytree(folder, tmp_path / "backup"))
+    store.push("events", [event("a", 2, 10)])
+    assert backup.status().views[0].state == "behind"
+    backup.push("events", [event("b", 2, 5)])
+    assert values(backup.get_online_features("s", {"k": ["a", "b"]})) == [(1,), (5,)]

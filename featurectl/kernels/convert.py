@@ -149,7 +149,7 @@ def _times(array: pa.Array, type_: Type) -> pa.Array | None:
     if arrow.is_string(array.type):
         array = _parse_times(array)
     if arrow.is_integer(array.type):
-        units = {"ms": (FIRST_EPOCH_MILLIS, 10**15), "s": (FIRST_EPOCH_SECONDS, FIRST_EPOCH_MILLIS - 1)}
+        units = {"ms": (10**12, 10**13), "s": (FIRST_EPOCH_SECONDS, FIRST_EPOCH_MILLIS - 1)}
         unit = next((unit for unit, bounds in units.items() if _within(array, *bounds)), None)
         array = array.cast(pa.int64()).cast(pa.timestamp(unit)) if unit else array
     if not (arrow.is_timestamp(array.type) or arrow.is_date(array.type)):

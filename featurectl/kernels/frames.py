@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from featurectl.compiler.plan import Column
 from featurectl.errors import InputError, suggest
 from featurectl.kernels.columns import whole
 from featurectl.kernels.convert import Raw
@@ -57,8 +58,8 @@ class Records(Frame):
 class _Columns(Frame):
     """A dict in which each value is a column, or one value for all rows."""
 
-    def __init__(self, data: Mapping[Any, Any], what: str, vectors: Iterable[str]) -> None:
-        self._columns = {name: _as_column(value, name in vectors) for name, value in data.items()}
+    def __init__(self, data: Mapping[Any, Any], what: str, declared: Iterable[Column]) -> None:
+        self._columns = {c.name: _as_column(data[c.name], c.type.kind == "vector") for c in declared if c.name in data}
         lengths = {name: len(column) for name, column in self._columns.items() if column is not None}
         if len(set(lengths.values())) > 1:
             found = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
@@ -112,10 +113,10 @@ class _Polars(Frame):
         return joined.lazy() if self._lazy else joined
 
 
-def frame_of(data: Any, what: str, vectors: Iterable[str] = ()) -> Frame:
-    """`vectors` names the columns in which a list of numbers is one value."""
+def frame_of(data: Any, what: str, declared: Iterable[Column] = ()) -> Frame:
+    """Of a dict, only the `declared` columns are read: a list in any other says nothing about the number of rows."""
     if isinstance(data, dict | Mapping):
-        return _Columns(data, what, vectors)
+        return _Columns(data, what, declared)
     if isinstance(data, pa.Table | pa.RecordBatch):
         return _Arrow(data, data.schema.names, data.num_rows)
     if _is(data, "pandas", "DataFrame"):
@@ -142,11 +143,14 @@ def _as_column(value: Any, vector: bool) -> Raw | None:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return whole(value)
     if _is(value, "polars", "Series"):
-        return value.to_list() if value.dtype.is_object() else whole(value.to_arrow())
+        try:
+            return value.to_list() if value.dtype.is_object() else whole(value.to_arrow())
+        except pa.ArrowException:
+            return value.to_list()
     if not getattr(value, "ndim", 0):
         return None
-    if value.dtype == object or value.ndim > 1:
-        return list(value)
+    if value.ndim > 1 or value.dtype == object:
+        return list(np.asarray(value))
     if vector:
         return None if isinstance(value, np.ndarray) else list(value)
     try:

@@ -21,6 +21,9 @@ BOOL_WORDS = {"true": True, "false": False, "t": True, "f": False, "yes": True, 
 FIRST_EPOCH_SECONDS, FIRST_EPOCH_MILLIS = 10**8, 10**11
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+# Python takes any character between the date and the time, and a fraction after the hour for one of a second.
+_TIME = re.compile(r"\d{4}-?\d\d-?\d\d([T ]\d\d(:?\d\d(:?\d\d([.,]\d+)?)?)? ?(Z|[+-]\d\d(:?\d\d)?)?)?", re.ASCII)
+_DATE_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d([0-5]\d)?")
 _NOT_FINITE = re.compile(r"[+-]?(inf|infinity|nan)", re.IGNORECASE)
 
 
@@ -89,12 +92,12 @@ def _bool(value: Any, type_: Type) -> bool:
 
 def _string(value: Any, type_: Type) -> str:
     # pandas turns a column of whole numbers into floats as soon as one is missing.
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+    if isinstance(value, float | Decimal) and -(2**53) <= value <= 2**53 and value == int(value):
         value = int(value)
     if isinstance(value, int) and not isinstance(value, bool):
         return str(Decimal(value))
     if not isinstance(value, str):
-        raise BadValue("is not a string")
+        raise BadValue(f"is a {type(value).__name__}, not a string")
     try:
         if len(value.encode()) > MAX_BLOB:
             raise BadValue(f"is longer than {MAX_BLOB:,} bytes")
@@ -107,8 +110,9 @@ def _time(value: Any, type_: Type) -> int:
     if type_.kind != "timestamp":
         raise BadValue(f"is a time, where the type is {type_}")
     if isinstance(value, str) and not _NUMBER.fullmatch(value):
+        text = value.upper().removesuffix(" UTC")
         try:
-            value = datetime.fromisoformat(value.upper().removesuffix(" UTC"))
+            value = datetime.fromisoformat(text if _TIME.fullmatch(text) else "")
         except ValueError:
             raise BadValue("is not a time such as 2024-01-31T12:00:00Z") from None
     if isinstance(value, date):
@@ -123,6 +127,8 @@ def _time(value: Any, type_: Type) -> int:
 def _epoch(number: int | float | Decimal) -> int:
     if not -(10**15) < number < 10**15:
         raise BadValue("is too large for epoch seconds or milliseconds")
+    if _DATE_DIGITS.fullmatch(str(number)):
+        raise BadValue("could be epoch milliseconds or a date, so must be written such as 2024-01-31T12:00:00Z")
     if not -FIRST_EPOCH_MILLIS < number < FIRST_EPOCH_MILLIS:
         return round(Decimal(number) * 1_000)
     if number >= FIRST_EPOCH_SECONDS:

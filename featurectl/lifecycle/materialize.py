@@ -79,17 +79,17 @@ class Materializer:
         view = goal.view
         base, written = built.get(view.name) or (None if goal.rebuild else head.generation, 0)
         rows = None
-        if base and base.log == log.id and base.until == goal.until and base.position <= log.end:
+        if base and log.grew_from(base.mark) and base.until == goal.until:
             rows = self._catch_up(duck, log, view, base)
         if base is None or rows is None:
             base, written = built[view.name] = self._build(duck, log, view, goal.until)
             rows = Writes([], [])
         report = Materialized(view.name, written + len(rows.keys), view.name in built, goal.until)
-        return Advance(head, replace(base, position=log.end), rows), report
+        return Advance(head, replace(base, mark=log.mark, position=log.end), rows), report
 
     def _build(self, duck: Duck, log: Log, view: View, until: int | None) -> tuple[Generation, int]:
         self._announce(view.name)
-        generation = Generation(self._generations.begin(view), log.id, log.end, until)
+        generation = Generation(self._generations.begin(view), log.mark, log.end, until)
         written = 0
         # While the store takes one bucket, another is on its way there and the next is computed.
         with ThreadPoolExecutor(2) as pool:

@@ -67,8 +67,8 @@ def status(project: Project) -> Status:
 
 
 def _state(generation: Generation | None, log: Log) -> State:
-    if generation is None or generation.log != log.id:
+    if generation is None:
         return "missing"
     if generation.until is not None:
         return "held"
-    return "current" if generation.position == log.end else "behind"
+    return "current" if generation.mark == log.mark else "behind"

@@ -31,7 +31,7 @@ def push(project: Project, source: str, events: Any) -> intake.Ingested:
     declared = applied.plan.source(source)
     # Asked first, so that a store that is down fails the push while it can still be repeated safely.
     project.generations(applied.namespace).heads(applied.plan.views)
-    result = intake.push(project.workspace, project.logs, declared, events)
+    result = intake.push(project.workspace, project.logs, applied.plan, declared, events)
     try:
         materialize(project, None, False, lambda _: None, source)
     except FeaturectlError as error:

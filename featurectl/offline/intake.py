@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import Plan, Source
 from featurectl.errors import InputError, closest
 from featurectl.kernels.columns import TIME
 from featurectl.kernels.convert import Raw
@@ -46,12 +46,13 @@ class FileOptions:
     """Text that is null in any column of a CSV file."""
 
 
-def push(workspace: Workspace, logs: Logs, source: Source, events: Any) -> Ingested:
+def push(workspace: Workspace, logs: Logs, plan: Plan, source: Source, events: Any) -> Ingested:
     what = f"the push to `{source.name}`"
-    frame = frame_of(events, what, [column.name for column in source.columns if column.type.kind == "vector"])
-    if isinstance(frame, Records) or isinstance(events, dict):
-        _check_spelling(source, frame.names, what)
-        raw = {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
+    frame = frame_of(events, what, source.columns)
+    warnings = []
+    if isinstance(frame, Records) or isinstance(events, Mapping):
+        warnings = _absent_columns(plan, source, frame.names, what)
+        raw = _columns(frame, source)
     else:
         raw = {column.name: frame.require(column.name, what) for column in source.columns}
     table, problems = gate.validate(source, raw, times.now())
@@ -60,12 +61,13 @@ def push(workspace: Workspace, logs: Logs, source: Source, events: Any) -> Inges
     with connect(workspace) as duck:
         staged = gate.stage(source, [table], duck.scratch / "events.parquet")
         admitted = logs.commit(source, lambda log: gate.admit(duck, log, [staged]))
-    return Ingested(source.name, admitted, staged.rows - admitted)
+    return Ingested(source.name, admitted, staged.rows - admitted, warnings=warnings)
 
 
 def ingest(
     workspace: Workspace,
     logs: Logs,
+    plan: Plan,
     source: Source,
     paths: Sequence[Path],
     options: FileOptions,
@@ -84,7 +86,7 @@ def ingest(
             if digest in staged or before.has_file(digest):
                 result.already_ingested.append(str(reader.path))
             else:
-                tables = _validated(reader, source, options, result, bad_rows)
+                tables = _validated(reader, plan, source, options, result, bad_rows)
                 tables = _reporting(tables, reader, done, total, progress)
                 first = max((file.next_number for _, file in staged.values()), default=0)
                 staged[digest] = reader.path, gate.stage(source, tables, duck.scratch / f"{digest}.parquet", first)
@@ -126,45 +128,50 @@ def _reporting(
 
 
 def _validated(
-    reader: Reader, source: Source, options: FileOptions, result: Ingested, bad_rows: Path
+    reader: Reader, plan: Plan, source: Source, options: FileOptions, result: Ingested, bad_rows: Path
 ) -> Iterator[pa.Table]:
     names = [column.name for column in source.columns]
     required = [name for name in names if name != source.time or options.time is None]
     seen: dict[str, None] = {}
     for batch in reader.batches(names, required, {source.time: "; if the file has no times, give one with `--time`"}):
         seen |= dict.fromkeys(batch.frame.names)
-        table, problems = gate.validate(source, _columns(batch.frame, source, options, reader.path), times.now())
+        raw = _columns(batch.frame, source)
+        if options.time is not None:
+            if source.time in batch.frame.names:
+                raise InputError(f"{reader.path} has its own times, in `{source.time}`", "leave out `--time`")
+            raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), batch.frame.rows)
+        table, problems = gate.validate(source, raw, times.now())
         if bad := batch.locate(problems):
             if not options.skip_bad_rows:
-                if source.time not in seen and seen and options.time is None:
-                    _check_spelling(source, list(seen), str(reader.path))
+                if source.time in required and source.time not in seen:
+                    _absent_columns(plan, source, list(seen), str(reader.path))
                 hint = "correct it, or pass `--skip-bad-rows` to set such rows aside. Nothing was ingested"
                 raise InputError(str(bad[0]), hint)
             _set_aside(bad, bad_rows)
             result.bad_rows += len(bad)
         yield table
-    if seen:
-        _check_spelling(source, list(seen), str(reader.path))
-        result.warnings += [f"{reader.path} has no `{name}`, so it is null" for name in required if name not in seen]
+    given = [*seen, *(name for name in names if name not in required)]
+    result.warnings += _absent_columns(plan, source, given, str(reader.path)) if seen else []
 
 
-def _columns(frame: Frame, source: Source, options: FileOptions, path: Path) -> dict[str, Raw]:
-    raw = {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
-    if options.time is not None:
-        if source.time in frame.names:
-            raise InputError(f"{path} has its own times, in `{source.time}`", "leave out `--time`")
-        raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), frame.rows)
-    return raw
+def _columns(frame: Frame, source: Source) -> dict[str, Raw]:
+    return {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
 
 
-def _check_spelling(source: Source, given: Sequence[Any], what: str) -> None:
-    """Records may leave a column out. But if none has it, and they have one very like it, that is a slip."""
+def _absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str) -> list[str]:
+    """Records may leave a column out, which gets a warning if all do.
+
+    It is taken for a slip if they have a column very like it, or if they have no key at all but an unknown column.
+    """
     declared = [column.name for column in source.columns]
+    keys = {key.column for view in plan.views if view.source == source.name for key in view.keys}
     strangers = [str(name) for name in given if name not in declared]
-    for name in declared:
-        if name not in given and (match := closest(name, strangers, cutoff=0.8)):
+    absent = [name for name in declared if given and name not in given]
+    for name in absent:
+        if match := closest(name, strangers, cutoff=0 if keys <= set(absent) and name in keys else 0.8):
             hint = f"rename `{match}` to `{name}`; if they differ, give `{name}` as null"
             raise InputError(f"{what} has no column `{name}`, but has `{match}`", hint)
+    return [f"{what} has no `{name}`, so it is null" for name in absent]
 
 
 def _set_aside(rows: list[BadRow], path: Path) -> None:

@@ -21,6 +21,10 @@ from featurectl.offline.log import Log, Range
 
 def spine_columns(service: Service, time: str) -> tuple[Column, ...]:
     """The columns that a join reads from its spine."""
+    if not isinstance(time, str):
+        raise InputError(
+            f"`time` is {time!r}, not the name of a column", "put each row's time in the spine, and name it"
+        )
     for column in service.request:
         if column.name == time and column.type != TIMESTAMP:
             raise InputError(f"`{time}` cannot be the time: it has type {column.type}", "name the spine's time column")

@@ -1,5 +1,6 @@
 """A source's log: an Iceberg table of every event that has passed the gate."""
 
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ POSITION = "__position"
 ARRIVED = "__arrived"
 _END = "featurectl.end"
 _FILE = "featurectl.file."
+_APPENDS = "featurectl.appends"
+_KEPT_MARKS = 1_000
 _KEPT_SNAPSHOTS = 10
 
 
@@ -46,7 +49,9 @@ class Log:
         self._table = table
         self._io = cast(WarehouseIO, table.io)
         self.source = source
-        self.id = str(table.metadata.table_uuid)
+        self._appends = table.properties.get(_APPENDS, "").split()
+        self.mark = self._appends[-1] if self._appends else ""
+        """Names the latest append. Positions alone would not tell this log from a copy that has gone its own way."""
         self.end = int(table.properties.get(_END, 0))
         """The position that the next event will get."""
         self.field_ids = {field.name: field.field_id for field in table.schema().fields}
@@ -56,17 +61,19 @@ class Log:
         snapshot = self._table.current_snapshot()
         return int(snapshot.summary["total-records"] or 0) if snapshot and snapshot.summary else 0
 
+    def grew_from(self, mark: str) -> bool:
+        """Whether the log once had this mark. Only recent ones are remembered."""
+        return not mark or mark in self._appends
+
     def has_file(self, digest: str) -> bool:
         return _FILE + digest in self._table.properties
 
     def files(self, within: Range) -> list[BoundedFile]:
         """The data files that may hold such events, oldest first."""
         snapshot = self._table.current_snapshot()
-        files = [
-            file
-            for manifest in (snapshot.manifests(self._io) if snapshot else [])
-            for file in data_files(self._io, manifest)
-        ]
+        if snapshot is None:
+            return []
+        files = [file for manifest in snapshot.manifests(self._io) for file in data_files(self._io, manifest)]
         for column, operator, bound in within.conditions(self.source.time):
             field = self.field_ids[column]
             files = [file for file in files if file.may_hold(field, operator, bound)]
@@ -96,7 +103,9 @@ class Log:
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
         files = self.write(events)
-        properties = {_FILE + digest: "" for digest in digests} | ({_END: str(end)} if files else {})
+        properties = {_FILE + digest: "" for digest in digests}
+        if files:
+            properties |= {_END: str(end), _APPENDS: " ".join([*self._appends, secrets.token_hex(4)][-_KEPT_MARKS:])}
         if not properties:
             return 0
         with self._transaction() as transaction:
@@ -139,4 +148,8 @@ class Log:
             with self._table.transaction() as transaction:
                 yield transaction
         except (CommitFailedException, ValidationException):
-            raise ConflictError(f"another writer kept changing the log of `{self.source.name}`", "try again") from None
+            raise contended(self.source) from None
+
+
+def contended(source: Source) -> ConflictError:
+    return ConflictError(f"another writer kept changing the log of `{source.name}`", "try again")

@@ -16,6 +16,7 @@ from featurectl.errors import InputError, suggest
 from featurectl.kernels.columns import known_in, whole
 from featurectl.kernels.convert import Problem, Raw, convert
 from featurectl.kernels.frames import Frame
+from featurectl.kernels.values import NULL_WORDS
 from featurectl.offline.readers.base import Reader
 from featurectl.offline.readers.csv import CsvReader
 from featurectl.offline.readers.parquet import ParquetReader
@@ -92,11 +93,7 @@ class SpineFile:
             typed, problems = _convert(raw, self._columns, self._time)
             for bad in batch.locate(problems):
                 raise InputError(str(bad), _MEND)
-            piece = Slice(pa.table({name: self._own(name, column, typed) for name, column in raw.items()}), typed)
-            if problems:  # Only empty rows have problems that are not reported.
-                keep = typed[self._time].is_valid()
-                piece = Slice(piece.own.filter(keep), {name: array.filter(keep) for name, array in typed.items()})
-            yield piece
+            yield Slice(pa.table({name: self._own(name, column, typed) for name, column in raw.items()}), typed)
 
     def _own(self, name: str, raw: Raw, typed: dict[str, pa.Array]) -> pa.Array:
         if not self._types:
@@ -115,18 +112,19 @@ class SpineFile:
 
     def _csv_types(self) -> dict[str, Any]:
         fitting: dict[str, list[Type]] = {}
+        filled = set()
         for batch in self._reader.batches(None, self._required):
             for name in batch.frame.names:
-                text = batch.frame.column(name)
+                text = whole(batch.frame.column(name))
+                text = text.filter(pc.invert(pc.is_in(text, pa.array([*NULL_WORDS, None], pa.binary()))))
+                filled |= {name} if len(text) else set()
                 candidates = fitting.get(name, [] if self._keep_text or name in self._required else list(_LOOKS))
                 fitting[name] = [
-                    type_
-                    for type_ in candidates
-                    if not pc.match_substring_regex(text, f"^({_LOOKS[type_]}|NA|null|)$").false_count
+                    t for t in candidates if not pc.match_substring_regex(text, f"^({_LOOKS[t]})$").false_count
                 ]
             if not any(fitting.values()):
                 break
-        return {name: types[0] if types else STRING for name, types in fitting.items()}
+        return {name: types[0] if types and name in filled else STRING for name, types in fitting.items()}
 
     def _json_types(self) -> dict[str, Any]:
         """None for a column whose values have no type in common. It is written out as text."""
@@ -136,9 +134,13 @@ class SpineFile:
                 raise InputError(str(bad), _MEND)
             for name in batch.frame.names:
                 so_far, types[name] = types.get(name, pa.null()), None
+                values = batch.frame.column(name)
+                # Arrow would take true for 1.0 among floats, and Parquet has no struct without fields.
                 with suppress(pa.ArrowException, OverflowError, TypeError):
-                    schemas = [pa.schema({name: type_}) for type_ in (so_far, pa.array(batch.frame.column(name)).type)]
-                    types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+                    found = pa.array(values).type
+                    if not {bool, float} <= set(map(type, values)) and "struct<>" not in str(found):
+                        schemas = [pa.schema({name: type_}) for type_ in (so_far, found)]
+                        types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
         for name in self._required:
             if types and name not in types:
                 raise InputError(f"{self._reader.path} has no column `{name}`", suggest(name, types, "file's columns"))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from featurectl.compiler.plan import Plan, Service
+from featurectl.errors import InputError
 from featurectl.kernels.frames import frame_of
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import connect
@@ -31,7 +32,7 @@ class TrainingSets:
         self._join = Join(plan, service, lambda name: logs.open(plan.source(name)))
 
     def from_frame(self, spine: Any) -> Any:
-        frame = frame_of(spine, "the spine", [column.name for column in self._columns if column.type.kind == "vector"])
+        frame = frame_of(spine, "the spine", self._columns)
         check_no_clash(self._service, frame.names, "the spine")
         typed = typed_spine(frame, self._columns, self._time)
         with connect(self._workspace) as duck:
@@ -44,6 +45,8 @@ class TrainingSets:
         """A spine too large for memory is joined in slices, each of which reads the log for its own keys and times."""
         keep_text = format_of(output) == "csv"
         reader = open_reader(path, nulls)
+        if output.exists() and output.samefile(path):
+            raise InputError(f"{output} is the spine itself", "write the training set to another file")
         spine = SpineFile(reader, self._columns, self._time, keep_text)
         rows = 0
         with open_writer(output) as write:

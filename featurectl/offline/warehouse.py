@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStream
 
+from featurectl.errors import StoreError
+
 FOLDER_PROPERTY = "featurectl.folder"
 
 
@@ -44,7 +46,11 @@ class _File(InputFile, OutputFile):
         return self._path.exists()
 
     def open(self, seekable: bool = True) -> InputStream:
-        return self._path.open("rb")
+        try:
+            return self._path.open("rb")
+        except FileNotFoundError:
+            hint = "check the setting `warehouse`, or restore the file"
+            raise StoreError(f"a file of the log is missing: {self._path}", hint) from None
 
     def to_input_file(self) -> InputFile:
         return self

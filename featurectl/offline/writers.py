@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,34 +32,36 @@ def format_of(path: Path) -> str:
 
 def json_value(value: Any) -> str:
     """For `json.dumps(default=...)`."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return times.format_time(times.to_micros(value)) if isinstance(value, datetime) else str(value)
 
 
 @contextmanager
 def open_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
     kind = format_of(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     writer: Any = None
 
     def write(table: pa.Table) -> None:
         nonlocal writer
         if kind == "jsonl":
             return _write_json(table, sink)
-        table = _flattened(table) if kind == "csv" else table
+        table = _as_text(table) if kind == "csv" else table
         writer = writer or (pyarrow.csv.CSVWriter if kind == "csv" else pq.ParquetWriter)(sink, table.schema)
         writer.write_table(table)
         return None
 
     try:
-        with pa.output_stream(str(partial), _CODECS.get(path.suffix)) as sink:
+        with pa.output_stream(str(unfinished), _CODECS.get(path.suffix)) as sink:
             try:
                 yield write
             finally:
                 if writer:
                     writer.close()
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _write_json(table: pa.Table, sink: pa.NativeFile) -> None:
@@ -69,10 +72,12 @@ def _write_json(table: pa.Table, sink: pa.NativeFile) -> None:
         sink.write("".join(json.dumps(row, default=json_value) + "\n" for row in batch.to_pylist()).encode())
 
 
-def _flattened(table: pa.Table) -> pa.Table:
-    """CSV has no lists or structs, so those are written as JSON."""
+def _as_text(table: pa.Table) -> pa.Table:
+    """Lists and structs become JSON, and whatever else Arrow cannot write to CSV becomes its text."""
     for index, column in enumerate(table.columns):
-        if pa.types.is_nested(column.type):
-            texts = [None if value is None else json.dumps(value, default=json_value) for value in column.to_pylist()]
+        type_ = column.type
+        if not (pa.types.is_primitive(type_) or pa.types.is_decimal(type_) or pa.types.is_string(type_)):
+            spell = partial(json.dumps, default=json_value) if pa.types.is_nested(type_) else json_value
+            texts = [None if value is None else spell(value) for value in column.to_pylist()]
             table = table.set_column(index, table.field(index).name, pa.array(texts, pa.string()))
     return table

@@ -21,8 +21,8 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Generation:
     id: str
-    log: str
-    """The identity of the log that it was built from."""
+    mark: str
+    """The log's mark at `position`."""
     position: int
     """It holds every event before this place in the log."""
     until: int | None

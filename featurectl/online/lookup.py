@@ -93,7 +93,7 @@ class ServiceLookup:
         self._service = service
         self._generations = generations
         self._schema = service_schema(service)
-        self._vectors = [column.name for column in service.inputs if column.type.kind == "vector"]
+        self._request = service.request
         self._views = [
             _ViewLookup(plan.view(name), [lookup for lookup in service.lookups if lookup.view == name])
             for name in dict.fromkeys(lookup.view for lookup in service.lookups)
@@ -103,7 +103,7 @@ class ServiceLookup:
         """The heads as last seen, and the row prefixes that they name."""
 
     def __call__(self, request: Any, at: int | None) -> pa.Table:
-        frame, service = frame_of(request, _REQUEST, self._vectors), self._service
+        frame, service = frame_of(request, _REQUEST, self._request), self._service
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
         inputs = {
             c.name: convert_strictly(c.name, frame.require(c.name, _REQUEST), c.type, _place) for c in service.inputs

@@ -70,6 +70,9 @@ class CsvReader(Reader):
             if not headers:
                 raise InputError(f"{self.path}: a quote in the header is not closed", "close it, or remove it")
             header, length, dialect = max(headers, key=lambda option: len(option[0]))
+            if len(header) > 1 and all(name.startswith(" ") and name not in required for name in header[1:]):
+                hint = "remove those spaces, which would otherwise become part of each key and string"
+                raise InputError(f"{self.path} has a space after each separator", hint)
             columns = self._match(header, wanted, required, hints)
             length += len(start) - len(text)
             for block in self._blocks(stream.data, dialect, start[length:], 1 + _lines_in(start[:length])):
@@ -118,12 +121,12 @@ class CsvReader(Reader):
             )
             return table.rename_columns(list(columns.values()))
 
-        if block.well_quoted:
+        empty_row = dialect.separator.encode() * max(width - 1, 1)
+        if block.well_quoted and not any(end + empty_row in b"\n" + block.data for end in (b"\n", b"\r")):
             with suppress(pa.ArrowInvalid):
                 return parse(block.data), True
-        return parse(
-            b"".join(text for _, text, fields in _rows(block, dialect) if fields and len(fields) == width)
-        ), False
+        well_formed = (text for _, text, fields in _rows(block, dialect, width) if fields and len(fields) == width)
+        return parse(b"".join(well_formed)), False
 
     def _locate(
         self, block: _Block, dialect: _Dialect, width: int, clean: bool, problems: dict[int, Problem]
@@ -131,28 +134,29 @@ class CsvReader(Reader):
         if clean and not problems:
             return []
         bad, row = [], 0
-        for line, text, fields in _rows(block, dialect):
+        for line, text, fields in _rows(block, dialect, width):
             if fields is None:
                 problem: Problem | None = Problem("", None, "a quote is not closed at the end of its value")
             elif len(fields) != width:
                 problem = Problem("", None, f"the header has {width} fields, but this row has {len(fields)}")
             else:
                 problem, row = problems.get(row), row + 1
-            # A row of nothing but separators is how spreadsheets save an empty one.
-            if problem and (fields is None or "".join(fields).strip()):
+            if problem:
                 bad.append(
                     BadRow(str(self.path), "line", line, problem, text.decode(errors="backslashreplace").rstrip("\r\n"))
                 )
         return bad
 
 
-def _rows(block: _Block, dialect: _Dialect) -> Iterator[tuple[int, bytes, list[str] | None]]:
+def _rows(block: _Block, dialect: _Dialect, width: int) -> Iterator[tuple[int, bytes, list[str] | None]]:
     """Each row's line, text and fields. A line with a broken quote counts as a row, and has no fields."""
     data, line, start = block.data, block.line, 0
     while start < len(data):
         row = dialect.row.match(data, start)
         text = data[start : row.end() if row else _end(_LINE, data, start)]
-        yield line, text, dialect.fields(text) if row else None
+        # Nothing but separators is how spreadsheets save an empty row.
+        if text.strip(dialect.separator.encode() + b"\r\n") and (width == 1 or text.strip(b" \r\n")):
+            yield line, text, dialect.fields(text) if row else None
         line, start = line + _lines_in(text), start + len(text)
 
 

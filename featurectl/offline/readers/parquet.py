@@ -16,6 +16,7 @@ from featurectl.kernels.convert import Problem, python_values
 from featurectl.kernels.frames import frame_of
 from featurectl.offline.readers.base import BATCH_BYTES, BadRow, Batch, Reader
 from featurectl.offline.readers.streams import open_stream
+from featurectl.offline.writers import json_value
 
 
 class ParquetReader(Reader):
@@ -24,7 +25,11 @@ class ParquetReader(Reader):
     ) -> Iterator[Batch]:
         try:
             with ExitStack() as stack:
-                file = stack.enter_context(pq.ParquetFile(self._seekable(stack), buffer_size=1 << 20, pre_buffer=False))
+                file = stack.enter_context(
+                    pq.ParquetFile(
+                        self._seekable(stack), buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                    )
+                )
                 schema, rows = file.schema_arrow, file.metadata.num_rows
                 columns = self._match(schema.names, wanted, required, hints)
                 read = [schema.names[index] for index in columns]
@@ -57,12 +62,8 @@ class ParquetReader(Reader):
         if not problems:
             return []
         values = zip(*(python_values(column) for column in data.take(list(problems)).columns), strict=True)
-        texts = (json.dumps(dict(zip(data.schema.names, row, strict=True)), default=_text) for row in values)
+        texts = (json.dumps(dict(zip(data.schema.names, row, strict=True)), default=json_value) for row in values)
         return [
             BadRow(str(self.path), "row", start + row + 1, problem, text)
             for (row, problem), text in zip(problems.items(), texts, strict=True)
         ]
-
-
-def _text(value: object) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
