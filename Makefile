@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench redis
+.PHONY: demo test lint bench redis java
 
 demo: .venv/.demo
 	$(BIN)/featurectl demo
 	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
 
-test: lint redis
+test: lint redis java
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.all
@@ -20,7 +20,11 @@ bench: .venv/.all redis
 	$(BIN)/python -m benchmarks
 
 redis:
-	@.ci/install-redis
+	@.ci/install redis-server redis-server redis
+
+java:
+	@.ci/install javac default-jdk-headless openjdk
+	@.ci/install mvn maven maven
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -43,6 +43,8 @@ def test_init_suggests_steps_that_work_and_every_report_has_json(folder):
     assert (status["sources"], status["views"][0]["state"]) == ([{"name": "purchases", "events": 5}], "held")
     [view] = as_json(folder, "explain", "checkout")["views"]
     assert [series["step"] for series in view["series"]] == [None, "1h", "6h", "1d"]
+    assert "INSERT INTO tiles" in run(folder, "explain", "spending").stdout
+    assert run(folder, "explain", "spending", "--flink").stdout == view["flink_program"]
 
 
 def test_the_demo_runs_on_every_flight_and_suggests_steps_that_work(tmp_path):

@@ -10,10 +10,10 @@ import typer
 from featurectl.cli.output import Json, announce_build, counted, print_json, print_table
 from featurectl.compiler.binder import compile_files
 from featurectl.compiler.diff import Change
-from featurectl.compiler.explain import explain as explain_declaration
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.dsl.files import read_files
 from featurectl.errors import InputError
+from featurectl.lifecycle.explain import explain as explain_declaration
 
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _MARKS = {"add": "+", "change": "~", "remove": "-"}
@@ -102,14 +102,22 @@ def _print_changes(changes: Sequence[Change]) -> None:
 
 
 def explain(
-    name: Annotated[str, typer.Argument(help="An entity, source, view or service.")], as_json: Json = False
+    name: Annotated[str, typer.Argument(help="An entity, source, view or service.")],
+    flink: Annotated[bool, typer.Option("--flink", help="Print only a view's whole PyFlink program.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Show what a declaration compiles to: its plan, its tiles and its online bytes per entity."""
+    """Show what a declaration compiles to: its plan, its tiles, its online bytes per entity and its Flink SQL."""
     report = explain_declaration(compile_files(read_files(Path.cwd())), name)
+    if flink and report["kind"] != "view":
+        raise InputError(f"`{name}` is not a view, so it has no Flink job", "name a view, or leave out `--flink`")
     if as_json:
         print_json(report)
+    elif flink:
+        print(report["flink_program"], end="")
     else:
         _print_explanation(report)
+        for statement in report.get("flink_sql", []):
+            print(f"\n{statement};")
 
 
 def _print_explanation(report: dict[str, Any]) -> None:

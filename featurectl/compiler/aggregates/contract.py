@@ -21,6 +21,11 @@ class State:
     """(value, whether the value is not null, event time) to the state of that one event."""
     merge: Callable[[Any, Any], Any]
     """(older, newer) to one state. Associative, with `empty` as its identity."""
+    sql_lift: tuple[str, ...]
+    """`lift` in Flink SQL: one expression for each slot, of `{value}` and `{time}`."""
+    sql_merge: tuple[str, ...]
+    """`merge` in Flink SQL: one aggregate for each slot, of the slots `{0}`, `{1}`, ... and the log's `{position}`.
+    It meets the states in any order, and null stands for `empty`."""
     takes_floats: bool = False
     """The argument is converted to a float. Otherwise it comes as 64 bits: an int, or a stand-in for the value."""
     keeps_nulls: bool = False

@@ -14,5 +14,5 @@ def finish(state: tuple[int]) -> tuple[int, bool]:
     return state[0], True
 
 
-COUNT = Form(State("count", (0,), lift, merge), finish, INT)
+COUNT = Form(State("count", (0,), lift, merge, ("1",), ("SUM({0})",)), finish, INT)
 AGGREGATES = [Aggregate("count", ANY, lambda _: COUNT, needs_argument=False)]

@@ -52,12 +52,12 @@ def _extreme(name: str, floats: State, ints: State) -> Aggregate:
 AGGREGATES = [
     _extreme(
         "min",
-        State("float_min", (math.inf,), lift_float, min_floats, takes_floats=True),
-        State("int_min", (0, INT_MAX), lift_int, min_ints),
+        State("float_min", (math.inf,), lift_float, min_floats, ("{value}",), ("MIN({0})",), takes_floats=True),
+        State("int_min", (0, INT_MAX), lift_int, min_ints, ("1", "{value}"), ("MAX({0})", "MIN({1})")),
     ),
     _extreme(
         "max",
-        State("float_max", (-math.inf,), lift_float, max_floats, takes_floats=True),
-        State("int_max", (0, INT_MIN), lift_int, max_ints),
+        State("float_max", (-math.inf,), lift_float, max_floats, ("{value}",), ("MAX({0})",), takes_floats=True),
+        State("int_max", (0, INT_MIN), lift_int, max_ints, ("1", "{value}"), ("MAX({0})", "MAX({1})")),
     ),
 ]

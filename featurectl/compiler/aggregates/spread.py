@@ -33,7 +33,15 @@ def stddev(state: Moments) -> tuple[float, bool]:
     return math.sqrt(state[3] / max(state[0] - 1, 1)), state[0] > 1 and math.isfinite(state[3])
 
 
-MOMENTS = State("moments", (0, 0.0, 0.0, 0.0), lift, merge, takes_floats=True)
+MOMENTS = State(
+    "moments",
+    (0, 0.0, 0.0, 0.0),
+    lift,
+    merge,
+    ("1", "{value}", "0", "0"),
+    ("SUM({0})", *(f"featurectl_moments({{0}}, {{1}}, {{2}}, {{3}})[{slot}]" for slot in (1, 2, 3))),
+    takes_floats=True,
+)
 AGGREGATES = [
     Aggregate("variance", NUMBER, lambda _: Form(MOMENTS, variance, FLOAT)),
     Aggregate("stddev", NUMBER, lambda _: Form(MOMENTS, stddev, FLOAT)),

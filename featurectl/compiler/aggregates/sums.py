@@ -44,8 +44,23 @@ def avg_ints(state: Ints) -> tuple[float, bool]:
     return (state[1] * 2.0**32 + state[2]) / max(state[0], 1), state[0] > 0
 
 
-FLOATS = State("float_sum", (0, 0.0), lift_float, merge_floats, takes_floats=True)
-INTS = State("int_sum", (0, 0, 0), lift_int, merge_ints)
+FLOATS = State(
+    "float_sum", (0, 0.0), lift_float, merge_floats, ("1", "{value}"), ("SUM({0})", "SUM({1})"), takes_floats=True
+)
+_SQL_LOW = "MOD(MOD({value}, 4294967296) + 4294967296, 4294967296)"
+_SQL_LOWS = "SUM(CAST({2} AS DECIMAL(10, 0)))"  # As a BIGINT it would wrap after 2^31 events.
+INTS = State(
+    "int_sum",
+    (0, 0, 0),
+    lift_int,
+    merge_ints,
+    ("1", f"({{value}} - {_SQL_LOW}) / 4294967296", _SQL_LOW),
+    (
+        "SUM({0})",
+        f"SUM({{1}}) + ({_SQL_LOWS} - MOD({_SQL_LOWS}, 4294967296)) / 4294967296",
+        f"MOD({_SQL_LOWS}, 4294967296)",
+    ),
+)
 SUMMABLE = Family("a number or a bool", ("int", "float", "bool"))
 
 AGGREGATES = [

@@ -7,6 +7,8 @@ from featurectl.compiler.plan import Declaration, Plan, Service, View
 from featurectl.compiler.render import render
 from featurectl.compiler.times import SECOND, format_duration
 from featurectl.errors import NotFoundError, suggest
+from featurectl.streaming.flink.program import flink_program
+from featurectl.streaming.flink.tiles import tile_sql
 
 
 def explain(plan: Plan, name: str) -> dict[str, Any]:
@@ -21,13 +23,15 @@ def explain(plan: Plan, name: str) -> dict[str, Any]:
 def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
     report: dict[str, Any] = {"kind": kind, "name": item.name, "definition": render(item)}
     if isinstance(item, View):
-        layout = layout_of(item)
+        layout, sql = layout_of(item), tile_sql(item, plan.source(item.source))
         report |= {
             "version": item.version,
             "series": [_series(series) for series in layout.series],
             "bytes_per_entity": {"one_event": layout.row_bytes(full=False), "most": layout.row_bytes(full=True)},
             "variable_size": any(part.blob_slot for series in layout.series for part in series.parts),
             "expiry_seconds": layout.expiry and layout.expiry // SECOND,
+            "flink_sql": [*sql.views, *sql.inserts],
+            "flink_program": flink_program(plan, item),
         }
     elif isinstance(item, Service):
         views = dict.fromkeys(lookup.view for lookup in item.lookups)

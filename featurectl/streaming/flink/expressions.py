@@ -1,0 +1,156 @@
+"""How Flink SQL spells each function of `compiler.functions`.
+
+Flink's own operators differ from the language's: `7 / 2` is 3, BIGINT wraps, and NaN is a value. Times are BIGINT
+microseconds throughout.
+"""
+
+import sys
+from dataclasses import dataclass
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Expr
+from featurectl.compiler.types import BOOL, FLOAT, INT, INT_MAX, INT_MIN, Type
+
+_TYPES = {
+    "bool": "BOOLEAN",
+    "int": "BIGINT",
+    "float": "DOUBLE",
+    "string": "STRING",
+    "timestamp": "BIGINT",
+    "vector": "ARRAY<FLOAT>",
+}
+# Counted from 1 January of the year 1, a Monday, no time is negative, so division rounds down.
+_SINCE_YEAR_ONE = f"({{0}} + {-times.EARLIEST})"
+_DATE = f"TIMESTAMPADD(DAY, CAST({_SINCE_YEAR_ONE} / {times.DAY} AS INT), DATE '0001-01-01')"
+_UNIT = "CAST(POWER(10, LEAST(GREATEST({1}, -20), 0) * -1) AS DECIMAL(21, 0))"
+_WIDE = "CAST({0} AS DECIMAL(19, 0))", "CAST({1} AS DECIMAL(19, 0))"
+
+# `{0}` is an argument, `{all}` is all of them, and `{rest}` is all but the first.
+FUNCTIONS = {
+    **{op: f"{{0}} {op} {{1}}" for op in ("+", "-", "*", "<", "<=", ">", ">=")},
+    "/": "{0} / {1}",
+    "%": "featurectl_remainder({0}, {1})",
+    "==": "{0} = {1}",
+    "!=": "{0} <> {1}",
+    "and": "{0} AND {1}",
+    "or": "{0} OR {1}",
+    "not": "NOT {0}",
+    "is null": "{0} IS NULL",
+    "in": "{0} IN ({rest})",
+    "if": "CASE WHEN {0} THEN {1} ELSE {2} END",
+    "coalesce": "COALESCE({all})",
+    "least": "LEAST({0}, {all})",
+    "greatest": "GREATEST({0}, {all})",
+    "float": "CAST({0} AS DOUBLE)",
+    "unary -": "-{0}",
+    "abs": "ABS({0})",
+    "floor": "FLOOR({0})",
+    "ceil": "CEIL({0})",
+    "round": "ROUND({0}, CAST(LEAST(GREATEST({1}, -308), 308) AS INT))",
+    "sqrt": "SQRT({0})",
+    "log": "LN({0})",
+    "exp": "EXP({0})",
+    "pow": "POWER({0}, {1})",
+    "lower": "LOWER({0})",
+    "upper": "UPPER({0})",
+    "length": "CHAR_LENGTH({0})",
+    "contains": "POSITION({1} IN {0}) > 0",
+    "starts_with": "STARTSWITH({0}, {1})",
+    "ends_with": "ENDSWITH({0}, {1})",
+    "concat": "CONCAT({all})",
+    "year": f"EXTRACT(YEAR FROM {_DATE})",
+    "month": f"EXTRACT(MONTH FROM {_DATE})",
+    "day": f"EXTRACT(DAY FROM {_DATE})",
+    "hour": f"MOD({_SINCE_YEAR_ONE} / {times.HOUR}, 24)",
+    "minute": f"MOD({_SINCE_YEAR_ONE} / {times.MINUTE}, 60)",
+    "weekday": f"MOD({_SINCE_YEAR_ONE} / {times.DAY}, 7) + 1",
+    "seconds_between": "CAST({1} - {0} AS DOUBLE) / 1e6",
+    "dot": "featurectl_dot({0}, {1})",
+    "cosine": "featurectl_dot({0}, {1}) / SQRT(featurectl_dot({0}, {0}) * featurectl_dot({1}, {1}))",
+}
+_ON_INTS = {"%": "MOD({0}, NULLIF({1}, 0))", "floor": "{0}", "ceil": "{0}"}
+# Computed as decimals, and null unless the result fits in 64 bits.
+_CAN_OVERFLOW = {
+    **{op: f" {op} ".join(_WIDE) for op in ("+", "-", "*")},
+    "unary -": f"-{_WIDE[0]}",
+    "abs": f"ABS({_WIDE[0]})",
+    "round": f"{_WIDE[0]} - MOD({_WIDE[0]}, {_UNIT})"
+    f" + CASE WHEN 2 * ABS(MOD({_WIDE[0]}, {_UNIT})) >= {_UNIT} THEN SIGN({{0}}) * {_UNIT} ELSE 0 END",
+}
+_STAYS_FINITE = ("if", "coalesce", "least", "greatest", "float", "unary -", "abs", "floor", "ceil", "seconds_between")
+
+
+def sql_type(type_: Type) -> str:
+    return _TYPES[type_.kind]
+
+
+def quote_name(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def quote_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+@dataclass(frozen=True)
+class _Term:
+    sql: str
+    depth: int = 0
+    """How many layers of named values it needs under it."""
+
+
+class Projection:
+    """Spells expressions over a table's columns.
+
+    A value that a spelling needs twice gets a name in a layer of its own, so the text grows in step with the
+    expression. `layers[i]` maps names to SQL that reads only the table and the layers before it.
+    """
+
+    def __init__(self) -> None:
+        self.layers: list[dict[str, str]] = []
+        self._names: dict[_Term, _Term] = {}
+
+    def column(self, expr: Expr) -> str:
+        """The name of a column that holds the expression's value."""
+        term = self._spell(expr)
+        return term.sql if expr.op == "column" else self._named(term).sql
+
+    def _named(self, term: _Term) -> _Term:
+        if term not in self._names:
+            name = quote_name(f"__e{len(self._names) + 1}")
+            self.layers += [{} for _ in range(term.depth + 1 - len(self.layers))]
+            self.layers[term.depth][name] = term.sql
+            self._names[term] = _Term(name, term.depth + 1)
+        return self._names[term]
+
+    def _spell(self, expr: Expr) -> _Term:
+        if expr.op == "column":
+            return _Term(quote_name(str(expr.value)))
+        if expr.op == "literal":
+            return _Term(_literal(expr))
+        overflows = expr.type == INT and expr.op in _CAN_OVERFLOW
+        template = (_CAN_OVERFLOW if overflows else FUNCTIONS | _ON_INTS if expr.type == INT else FUNCTIONS)[expr.op]
+        args = [self._spell(arg) for arg in expr.args] + [_Term("0")] * (expr.op == "round" and len(expr.args) == 1)
+        for index, arg in enumerate(expr.args):
+            if arg.args and template.count(f"{{{index}}}") + ("{all}" in template) > 1:
+                args[index] = self._named(args[index])
+        texts = [arg.sql for arg in args]
+        sql = template.format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]))
+        term = _Term(f"({sql})", max(arg.depth for arg in args))
+        if overflows:
+            wide = self._named(term)
+            fits = f"{wide.sql} BETWEEN {INT_MIN} AND {INT_MAX}"
+            return _Term(f"CASE WHEN {fits} THEN CAST({wide.sql} AS BIGINT) END", wide.depth)
+        if expr.type == FLOAT and expr.op not in _STAYS_FINITE:
+            raw = self._named(term)
+            return _Term(f"CASE WHEN ABS({raw.sql}) <= {sys.float_info.max!r} THEN {raw.sql} END", raw.depth)
+        return _Term(f"CAST({sql} AS BIGINT)", term.depth) if expr.type == INT else term
+
+
+def _literal(expr: Expr) -> str:
+    value = expr.value
+    if expr.type == BOOL and value is not None:
+        return str(value).upper()
+    # Uncast, a number would be a DECIMAL, and a string a CHAR that is padded to the length of its neighbours.
+    text = "NULL" if value is None else quote_text(value) if isinstance(value, str) else repr(value)
+    return f"CAST({text + 'e0' * (isinstance(value, float) and 'e' not in text)} AS {sql_type(expr.type)})"
