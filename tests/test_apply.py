@@ -157,3 +157,9 @@ def test_an_open_store_follows_files_that_are_deleted_and_made_again(applied, fo
     shutil.rmtree(folder / ".featurectl")
     store.apply()
     assert values(store.get_online_features("s", {"k": "a"})) == [(0,)]
+
+
+def test_apply_after_a_lost_catalog_does_not_serve_the_old_logs_rows(applied, folder):
+    applied(definitions("c = count()")).push("events", [event("a", 1)])
+    (folder / ".featurectl/catalog.db").unlink()
+    assert values(applied(definitions("c = count()")).get_online_features("s", {"k": "a"})) == [(0,)]

@@ -1,10 +1,11 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
 
-from featurectl import FeatureStore
-from featurectl.offline import duck, join
+from featurectl import FeatureStore, StoreError
+from featurectl.offline import compaction, duck, join
 from featurectl.offline.log import Range
 from tests.conftest import SOURCE, at, definitions, event, values
 from tests.scenarios import Scenario, as_records, as_spine
@@ -79,3 +80,24 @@ def test_compacting_beside_a_writer_loses_and_repeats_nothing(applied, folder, c
         writer.result()
     store.materialize(rebuild=True)
     assert values(store.get_online_features("s", {"k": "a"})) == [(8, 7)]
+
+
+def test_a_copied_project_cannot_delete_from_a_shared_warehouse(applied, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEATURECTL_WAREHOUSE", str(tmp_path / "warehouse"))
+    store = applied(definitions("c = count()"))
+    copy = FeatureStore(shutil.copytree(folder, tmp_path / "copy"))
+    store.push("events", [event("a", 1)])
+    with pytest.raises(StoreError, match="belongs to another catalog"):
+        copy.compact(grace="0s")
+    assert store.get_historical_features("s", [event("a", 2)], time="t")[0]["v__c"] == 1
+
+
+def test_a_damaged_file_is_named_by_compact_and_does_not_fail_a_push(applied, folder, monkeypatch):
+    monkeypatch.setattr(compaction, "AFTER_PUSH", compaction.THOROUGH)
+    store = applied(definitions("c = count() over 1m"))
+    store.push("events", [event("a", 1)])
+    [damaged] = data_files(folder)
+    damaged.write_bytes(b"damaged")
+    assert store.push("events", [event("a", 1_000)]).events == 1
+    with pytest.raises(StoreError, match=damaged.name):
+        store.compact()

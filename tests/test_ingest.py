@@ -74,6 +74,7 @@ FORMS = {
     "a.csv.lz4": pa.compress(CSV, "lz4", asbytes=True),
     "a.zip": zipped(CSV),
     "a.tsv": CSV.replace(b",", b"\t"),
+    "wordy.tsv": CSV.replace(b",", b"\t").replace(b"\n", b"\tnotes (a, b, c, d, e, f, g)\n"),
     "windows.csv": b"\xef\xbb\xbf" + CSV.replace(b"\n", b"\r\n"),
     "old-mac.csv": CSV.replace(b"\n", b"\r"),
     "utf16.csv": CSV.decode().encode("utf-16"),
@@ -210,15 +211,16 @@ def test_an_event_may_not_be_ahead_of_its_declared_arrival(applied, folder):
 def test_awkward_names_stay_text_and_a_copied_project_is_its_own(tmp_path):
     name = "a.b\"; DROP TABLE x; --'"
     source = "entity key { `k k`: string }"
-    source += f"source events {{ `k k`: string `{name}`: int X: int x: int `t.t`: timestamp @time }}"
+    source += f"source events {{ `k k`: string `{name}`: int X: int x: int `.t.t`: timestamp @time }}"
     first = write_project(tmp_path / "it's [a] #1 ?% *dir=x", definitions(f"f = sum(`{name}` + X - x)", source))
-    row = {"k k": "'); --\n../\0", name: 5, "X": 2, "x": 1, "t.t": at(1)}
+    row = {"k k": "'); --\n../\0", name: 5, "X": 2, "x": 1, ".t.t": at(1)}
     with FeatureStore(first) as store:
         store.apply()
         store.push("events", [row])
     copy = FeatureStore(shutil.copytree(first, tmp_path / "copy"))
     shutil.rmtree(first)
     copy.push("events", [row])
+    assert copy.compact(grace="0s")[0].files_merged_away == 1
     assert values(copy.get_online_features("s", row)) == [(12,)]
     assert copy.get_historical_features("s", [{**row, "t": at(2)}], time="t")[0]["v__f"] == 12
     assert not first.exists()

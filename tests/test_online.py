@@ -198,3 +198,15 @@ def test_rows_made_from_another_history_of_the_log_are_rebuilt(applied, folder, 
     assert backup.status().views[0].state == "behind"
     backup.push("events", [event("b", 2, 5)])
     assert values(backup.get_online_features("s", {"k": ["a", "b"]})) == [(1,), (5,)]
+
+
+@pytest.mark.parametrize("damage", [b"{", b"[]", b'{"format": 1, "id": "x"}'])
+def test_a_damaged_head_is_a_lost_store(applied, redis_url, damage):
+    store = applied(definitions("c = count()"), redis_url)
+    store.push("events", [event("a", 1)])
+    redis = redis_client(redis_url)
+    redis.set(*redis.keys("*:head:*"), damage)
+    with pytest.raises(StoreError, match="featurectl materialize"):
+        store.get_online_features("s", {"k": "a"})
+    store.materialize()
+    assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]

@@ -48,7 +48,12 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None])
         # While `materialize --until` holds a source's views at some instant, its new views are built to match.
         serving = dict(zip(base.plan.views, generations.heads(base.plan.views), strict=True))
         held = {view.source: head.generation.until for view, head in serving.items() if head.generation}
-        ready = {head.key for head in serving.values() if head.generation}
+        logs = {source.name: project.logs.open(source) for source in plan.sources}
+        ready = {
+            head.key
+            for view, head in serving.items()
+            if head.generation and view.source in logs and logs[view.source].grew_from(head.generation.mark)
+        }
         goals = [Goal(view, held.get(view.source)) for view in plan.views if generations.head_key(view) not in ready]
         materializer = Materializer(project.workspace, project.logs, generations, plan, announce)
         materializer.reach(goals)

@@ -1,9 +1,11 @@
 """Finds, creates and widens the logs of a project's sources."""
 
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from pyiceberg.catalog.sql import SqlCatalog
@@ -89,6 +91,7 @@ class Logs:
         table = self._checked(source)
         if table is None:
             return self.open(source)
+        self._claim(Log(table, source).folder)
         if table.properties["featurectl.time"] != source.time:  # It is empty, and partitioned by another column.
             self._catalog.drop_table(table.name())
             self._create(source)
@@ -98,6 +101,21 @@ class Logs:
         except CommitFailedException:
             raise contended(source) from None
         return Log(table, source)
+
+    def _claim(self, folder: Path) -> None:
+        """A copied project has its own catalog. If both wrote to one folder, each would delete the other's files."""
+        catalog = sqlite_path(self._workspace.settings.catalog_url, self._workspace.root)
+        if catalog is None:
+            return
+        note, ours = folder / "catalog.txt", os.path.relpath(catalog.resolve(), folder.resolve())
+        owner = note.read_text(encoding="utf-8") if note.exists() else ""
+        if not owner:
+            note.write_text(ours, encoding="utf-8")
+        elif owner != ours:
+            raise StoreError(
+                f"the log in {folder} belongs to another catalog, {(folder / owner).resolve()}",
+                f"give a copied project its own copy of the warehouse. Once nothing else writes here, delete {note}",
+            )
 
     def _checked(self, source: Source) -> Table | None:
         table = self._load(source)

@@ -105,15 +105,17 @@ class Generations:
     def _read_roster(self) -> tuple[bytes, dict[str, str]]:
         """Each generation's head key, or an empty string once it is retired."""
         [stored] = self.store.read([self._roster])
-        return stored, (_fields(stored) or {}).get("generations", {})
+        return stored, _fields(stored).get("generations", {})
 
     def _roster_write(self, roster: dict[str, str]) -> Writes:
         return Writes([self._roster], [_record({"generations": roster})])
 
 
 def parse_head(stored: bytes) -> Generation | None:
-    fields = _fields(stored)
-    return Generation(**fields) if fields else None
+    try:
+        return Generation(**_fields(stored))
+    except TypeError:
+        return None
 
 
 def lost(view: str, store: OnlineStore) -> StoreError:
@@ -127,13 +129,13 @@ def _record(fields: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **fields}).encode()
 
 
-def _fields(stored: bytes) -> dict[str, Any] | None:
-    """None for a record that is missing or damaged: either way, the rows are built again."""
+def _fields(stored: bytes) -> dict[str, Any]:
+    """Empty for a record that is missing or damaged: either way, the rows are built again."""
     try:
         fields: dict[str, Any] = json.loads(stored)
         version = fields.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError):
-        return None
+        return {}
     if version != FORMAT:
         raise newer_format("a record in the online store", version)
     return fields

@@ -76,6 +76,10 @@ def bind_source(node: syntax.Source, faults: Faults) -> BoundSource:
             for annotation in column.annotations:
                 _check_role(annotation, bound, roles)
                 roles[annotation.text] = bound.name
+    for vector in (column.name for column in columns.bound.values() if column.type.kind == "vector"):
+        with faults:
+            if span := columns.declared.get(f"{vector}.element"):
+                raise Fault(span, f"Iceberg has this name for the numbers in `{vector}`", "rename one of the two")
     with faults:
         if "@time" not in roles and len(faults.diagnostics) == before:
             hint = "mark the column that says when each event happened: `happened_at: timestamp @time`"

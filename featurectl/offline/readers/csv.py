@@ -69,7 +69,7 @@ class CsvReader(Reader):
             headers = [(d.fields(match[0]), match.end(), d) for d, match in options if match]
             if not headers:
                 raise InputError(f"{self.path}: a quote in the header is not closed", "close it, or remove it")
-            header, length, dialect = max(headers, key=lambda option: len(option[0]))
+            header, length, dialect = max(headers, key=lambda h: (len(set(required) & set(h[0])), len(h[0])))
             if len(header) > 1 and all(name.startswith(" ") and name not in required for name in header[1:]):
                 hint = "remove those spaces, which would otherwise become part of each key and string"
                 raise InputError(f"{self.path} has a space after each separator", hint)
@@ -122,7 +122,8 @@ class CsvReader(Reader):
             return table.rename_columns(list(columns.values()))
 
         empty_row = dialect.separator.encode() * max(width - 1, 1)
-        if block.well_quoted and not any(end + empty_row in b"\n" + block.data for end in (b"\n", b"\r")):
+        has_empty_row = block.data.startswith(empty_row) or any(end + empty_row in block.data for end in (b"\n", b"\r"))
+        if block.well_quoted and not has_empty_row:
             with suppress(pa.ArrowInvalid):
                 return parse(block.data), True
         well_formed = (text for _, text, fields in _rows(block, dialect, width) if fields and len(fields) == width)
