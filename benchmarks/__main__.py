@@ -5,9 +5,14 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import join, online
+from benchmarks import join, online, stream
 
-BENCHMARKS = {"join": join.against_polars, "join-scale": join.at_ten_times, "online": online.against_feast}
+BENCHMARKS = {
+    "join": join.against_polars,
+    "join-scale": join.at_ten_times,
+    "online": online.against_feast,
+    "stream": stream.against_feast,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -45,6 +45,7 @@ def our_store(folder, url, keys, ages):
 
 
 def feast_store(folder, url, values):
+    """With one view, `stored`, of all the columns of `values`."""
     import feast
     from feast.types import Float64, Int64
 

@@ -1,15 +1,35 @@
 """A project's settings: `featurectl.toml`, overridden by FEATURECTL_* environment variables."""
 
+import re
 import tomllib
 from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from featurectl.errors import InputError, suggest
 
 FILE_NAME = "featurectl.toml"
 STATE_FOLDER = ".featurectl"
+_SECRET = re.compile(r"password|secret|token|jaas|user\.info|key\.pem|keystore\.key|oauthbearer\.config")
+
+
+def _dotted(options: Any) -> Any:
+    """TOML reads `sasl.username = ...` as a table in a table. Kafka and Flink want the dotted name, and text."""
+    if not isinstance(options, dict):
+        return options
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{inner}": text for inner, text in _dotted(value).items()}
+        else:
+            flat[name] = str(value).lower() if isinstance(value, int | float) else value
+    return flat
+
+
+Options = Annotated[dict[str, str], BeforeValidator(_dotted)]
 
 
 class Settings(BaseSettings):
@@ -22,6 +42,22 @@ class Settings(BaseSettings):
     warehouse: str = f"{STATE_FOLDER}/warehouse"
     allow_eviction: bool = False
     memory: ByteSize = Field(ByteSize(4_000_000_000), ge=500_000_000)
+    kafka_servers: str = ""
+    kafka_options: Options = Field({}, repr=False)
+    partitions: int = Field(4, ge=1, le=1_000)
+    schema_registry_url: str = Field("", pattern=r"^(https?://.+)?$", repr=False)
+    schema_registry_options: Options = Field({}, repr=False)
+    flink_url: str = Field("", pattern=r"^(https?://[^/@]+/?)?$")
+    flink_options: Options = Field({}, repr=False)
+    archive_seconds: float = Field(3, gt=0, le=3_600)
+
+    def redact(self, text: str) -> str:
+        """For text from another program, which may quote its configuration."""
+        options = (*self.kafka_options.items(), *self.schema_registry_options.items(), *self.flink_options.items())
+        secrets = [value for name, value in options if _SECRET.search(name)]
+        for secret in sorted(filter(None, [*secrets, urlsplit(self.schema_registry_url).password]), key=len)[::-1]:
+            text = text.replace(secret, "[hidden]")
+        return re.sub(r"(?s)password=.*?;|-----BEGIN.*?-----END", "[hidden]", text)
 
     @classmethod
     def settings_customise_sources(
@@ -44,7 +80,9 @@ def load_settings(root: Path) -> Settings:
     for name in written.keys() - Settings.model_fields.keys():
         raise InputError(f"{path}: unknown setting `{name}`", suggest(name, Settings.model_fields, "settings"))
     try:
-        return Settings(**written)
+        return Settings(**{name: _dotted(value) for name, value in written.items()})
+    except SettingsError as error:
+        raise InputError(str(error), 'give options in the environment as JSON: {"name": "value"}') from None
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

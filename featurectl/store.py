@@ -21,12 +21,14 @@ from featurectl.lifecycle.project import Project
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from featurectl.lifecycle.garbage import Collected
     from featurectl.lifecycle.lookups import Lookups
     from featurectl.lifecycle.materialize import Materialized
     from featurectl.lifecycle.status import Status
     from featurectl.lifecycle.upkeep import Compacted
     from featurectl.offline.intake import Ingested
     from featurectl.offline.training import Joined, TrainingSets
+    from featurectl.streaming.messages.rejects import Reject
 
 PathLike = str | os.PathLike[str]
 Time = datetime | str
@@ -53,6 +55,14 @@ class FeatureStore:
         """Builds new and changed views, then switches to the new plan. It never asks."""
         return changes.apply(self._project, proposal or self.plan(), on_build)
 
+    def plan_rollback(self, version: int | None = None) -> changes.Proposal:
+        """What returning to an earlier plan would change. By default, to the one before the current."""
+        return changes.propose_rollback(self._project, version)
+
+    def rollback(self, version: int | None = None, *, on_build: Callable[[str], None] = _silent) -> changes.Outcome:
+        """Applies an earlier plan again, as a new version. The `.feat` files are not touched."""
+        return self.apply(self.plan_rollback(version), on_build=on_build)
+
     def ingest(
         self,
         source: str,
@@ -63,17 +73,22 @@ class FeatureStore:
         nulls: Iterable[str] = (),
         on_progress: Callable[[int, int], None] = _silent,
     ) -> Ingested:
-        """Appends CSV, Parquet or JSON Lines files to a source's log, in one commit. `materialize` puts them online."""
-        from featurectl.offline import intake
+        """Appends CSV, Parquet or JSON Lines files to a source's log, in one commit.
 
-        project = self._project
+        `materialize` puts them online. While the source is streaming, this does that too.
+        """
+        from featurectl.lifecycle import upkeep
+        from featurectl.offline.intake import FileOptions
+
         paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
-        options = intake.FileOptions(_micros(time, "time"), skip_bad_rows, _words(nulls))
-        plan = project.applied().plan
-        return intake.ingest(project.workspace, project.logs, plan, plan.source(source), paths, options, on_progress)
+        options = FileOptions(_micros(time, "time"), skip_bad_rows, _words(nulls))
+        return upkeep.ingest(self._project, source, paths, options, on_progress)
 
     def push(self, source: str, events: Any) -> Ingested:
-        """Appends a list of dicts, or a pandas, Polars or Arrow table. On return it is durable and online."""
+        """Appends a list of dicts, or a pandas, Polars or Arrow table.
+
+        On return it is durable, and online too unless the source is streaming: then it is as fresh as any event.
+        """
         from featurectl.lifecycle import upkeep
 
         return upkeep.push(self._project, source, events)
@@ -116,6 +131,18 @@ class FeatureStore:
         if micros is None:
             raise InputError(f"`grace`: {grace!r} is not a duration", "write one such as 30m, 12h or 1d")
         return upkeep.compact(self._project, source, micros)
+
+    def gc(self) -> Collected:
+        """Removes the generations, Flink jobs and topics that the applied plan does not use."""
+        from featurectl.lifecycle.garbage import gc
+
+        return gc(self._project)
+
+    def rejects(self, source: str | None = None, *, limit: int = 100) -> list[Reject]:
+        """The latest Kafka messages that the gate has rejected, up to `limit` of each source, oldest first."""
+        from featurectl.lifecycle.rejects import rejects
+
+        return rejects(self._project, source, max(0, limit))
 
     def status(self) -> Status:
         from featurectl.lifecycle.status import status

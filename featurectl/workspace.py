@@ -1,23 +1,51 @@
 """A project folder: its settings, and the locks and scratch space under `.featurectl/`."""
 
+import json
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from featurectl.errors import NotFoundError
-from featurectl.settings import STATE_FOLDER, load_settings, sqlite_path
+from featurectl.settings import STATE_FOLDER, Settings, load_settings, sqlite_path
+from featurectl.stackfile import read_note
+
+SERVICES_VARIABLE = "_FEATURECTL_SERVICES"
+"""How `featurectl up` gives its own workers the addresses, before it publishes them."""
 
 
 class Workspace:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, services: Mapping[str, str] | None = None) -> None:
+        """`services` stands in for the addresses that `featurectl up` has published."""
         self.root = root.expanduser().resolve()
         if not self.root.is_dir():
             raise NotFoundError(f"{root} is not a folder", "name the folder that holds the project's .feat files")
-        self.settings = load_settings(self.root)
+        self.own_settings = load_settings(self.root)
+        self.services_note = self.root / STATE_FOLDER / "stack" / "services.json"
+        if services is None and (handed := json.loads(os.environ.get(SERVICES_VARIABLE, "{}")).get(str(self.root))):
+            services = handed
+        self._services = services
+        self._current: tuple[int | None, Settings] = None, self._with(services or {})
+
+    @property
+    def settings(self) -> Settings:
+        """The project's own, with the addresses of what `featurectl up` is running at this moment."""
+        if self._services is None:
+            try:
+                stamp = os.stat(self.services_note).st_mtime_ns  # noqa: PTH116 - every lookup pays for this
+            except OSError:
+                stamp = None
+            if stamp != self._current[0]:
+                self._current = stamp, self._with(read_note(self.services_note, self.root))
+        return self._current[1]
+
+    def _with(self, services: Mapping[str, str]) -> Settings:
+        own = self.own_settings
+        return own.model_copy(update={name: services[name] for name in services.keys() - own.model_fields_set})
 
     def folder(self, name: str) -> Path:
         path = self.root / STATE_FOLDER / name

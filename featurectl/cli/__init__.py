@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from featurectl.cli import data, definitions, start
+from featurectl.cli import data, definitions, start, status, streaming
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.errors import FeaturectlError, NotFoundError
 
@@ -19,13 +19,19 @@ for command in (
     definitions.check,
     definitions.plan,
     definitions.apply,
+    definitions.rollback,
     definitions.explain,
     data.ingest,
     data.materialize,
     data.join,
     data.get,
     data.compact,
-    data.status,
+    streaming.up,
+    streaming.down,
+    status.status,
+    streaming.worker,
+    streaming.rejects,
+    streaming.gc,
 ):
     app.command()(command)
 

@@ -1,4 +1,4 @@
-"""Commands about events and feature values: ingest, materialize, join, get, compact and status."""
+"""Commands about events and feature values: ingest, materialize, join, get and compact."""
 
 import json
 from dataclasses import astuple
@@ -24,18 +24,6 @@ _Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
 _Nulls = Annotated[
     list[str] | None, typer.Option("--null", metavar="TEXT", help="CSV text that is null in string columns too.")
 ]
-_FILES = {
-    "applied": "the .feat files match it",
-    "changed": "the .feat files differ: run `featurectl plan`",
-    "invalid": "the .feat files do not compile: run `featurectl check`",
-}
-_STATES = {
-    "current": "current",
-    "behind": "behind the log: run `featurectl materialize`",
-    "held": "held before {until}",
-    "missing": "missing: run `featurectl materialize`",
-    "unknown": "unknown",
-}
 
 
 def _store() -> "FeatureStore":
@@ -67,7 +55,7 @@ def ingest(
     print(f"Ingested {counted(result.events, 'event')} into {source}{dropped}.")
     if result.bad_rows:
         print(f"Skipped {counted(result.bad_rows, 'bad row')}, kept in {result.bad_rows_file}")
-    return note("Run `featurectl materialize` to put them online.") if result.events else None
+    return note("Run `featurectl materialize` to put them online.") if result.events and not result.online else None
 
 
 def materialize(
@@ -145,23 +133,3 @@ def compact(
         print_json({"sources": reports})
     else:
         print_table([("source", "files merged away", "snapshots expired", "files deleted"), *map(astuple, reports)])
-
-
-def status(as_json: Json = False) -> None:
-    """Show the applied plan, each source's log, and how far each view's online rows have got."""
-    report = _store().status()
-    if as_json:
-        print_json(report)
-    elif not report.version:
-        print("No plan has been applied: run `featurectl apply`.")
-    else:
-        print(f"plan {report.version}, applied at {report.applied_at}; {_FILES[report.files]}")
-        print(f"online store: {report.online_store}\n")
-        print_table([("source", "events"), *((source.name, f"{source.events:,}") for source in report.sources)])
-        print()
-        views = ((view.name, view.version, _STATES[view.state].format(until=view.until)) for view in report.views)
-        print_table([("view", "version", "online rows"), *views])
-        print(f"\nservices: {', '.join(report.services) or 'none'}")
-    if report.online_error:
-        note(f"error: {report.online_error}")
-        raise typer.Exit(1)

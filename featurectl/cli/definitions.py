@@ -1,9 +1,9 @@
-"""Commands about the `.feat` files: check, plan, apply and explain."""
+"""Commands about the `.feat` files: check, plan, apply, rollback and explain."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +15,11 @@ from featurectl.dsl.files import read_files
 from featurectl.errors import InputError
 from featurectl.lifecycle.explain import explain as explain_declaration
 
+if TYPE_CHECKING:
+    from featurectl.lifecycle.changes import Proposal
+    from featurectl.store import FeatureStore
+
+_Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing things.")]
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _MARKS = {"add": "+", "change": "~", "remove": "-"}
 
@@ -66,15 +71,27 @@ def plan(as_json: Json = False) -> None:
         print(f"No changes: plan {proposal.base.version} matches the files.")
 
 
-def apply(
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing things.")] = False,
-    as_json: Json = False,
-) -> None:
+def apply(yes: _Yes = False, as_json: Json = False) -> None:
     """Build new and changed views, then switch to the new plan."""
     from featurectl.store import FeatureStore
 
     store = FeatureStore()
-    proposal = store.plan()
+    _apply(store, store.plan(), yes, as_json)
+
+
+def rollback(
+    version: Annotated[int | None, typer.Argument(help="Default: the one before the current.")] = None,
+    yes: _Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Apply an earlier plan again, as a new version. The .feat files are not touched."""
+    from featurectl.store import FeatureStore
+
+    store = FeatureStore()
+    _apply(store, store.plan_rollback(version), yes, as_json)
+
+
+def _apply(store: "FeatureStore", proposal: "Proposal", yes: bool, as_json: bool) -> None:
     if not as_json:
         _print_changes(proposal.changes)
     removed = ", ".join(f"{change.kind} `{change.name}`" for change in proposal.changes if change.destructive)

@@ -1,12 +1,17 @@
-"""`plan` and `apply`."""
+"""`plan`, `apply` and `rollback`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from featurectl.compiler.diff import Change, diff
-from featurectl.compiler.plan import Plan
+from featurectl.compiler.plan import Plan, View
+from featurectl.errors import NotFoundError
 from featurectl.lifecycle.project import Project
 from featurectl.registry.versions import Applied, overtaken
+
+if TYPE_CHECKING:
+    from featurectl.lifecycle.materialize import Goal
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,21 @@ class Outcome:
 
 
 def propose(project: Project) -> Proposal:
-    plan = project.compile()
-    base = project.registry.current()
+    return _proposal(project, project.compile(), project.registry.current())
+
+
+def propose_rollback(project: Project, version: int | None) -> Proposal:
+    """To apply an earlier plan again, as a new version. By default, the one before the current."""
+    base = project.applied()
+    version = base.version - 1 if version is None else version
+    earlier = project.registry.version(version, base.namespace) if 0 < version <= base.version else None
+    if earlier is None:
+        hint = f"the plans are 1 to {base.version}" if base.version > 1 else "only one plan has been applied"
+        raise NotFoundError(f"there is no plan {version} to return to", hint)
+    return _proposal(project, earlier.plan, base)
+
+
+def _proposal(project: Project, plan: Plan, base: Applied) -> Proposal:
     for source in plan.sources:
         if source not in base.plan.sources and (base.version or source.table):
             project.logs.check(source)
@@ -35,28 +53,28 @@ def propose(project: Project) -> Proposal:
 
 def apply(project: Project, proposal: Proposal, announce: Callable[[str], None]) -> Outcome:
     """Until the switch, all that this makes is unseen: new logs, new columns, and rows under new view versions."""
-    from featurectl.lifecycle.materialize import Goal, Materializer
+    from featurectl.lifecycle import garbage, streams
+    from featurectl.lifecycle.materialize import Materializer
 
     plan, base, registry = proposal.plan, proposal.base, project.registry
-    generations = project.generations(registry.create())
+    namespace = registry.create()
     with project.workspace.lock("online"):
         if registry.current().version != base.version:
             raise overtaken()
+        stream = project.stream(namespace)
+        streaming = [source for source in plan.sources if stream and source.topic]
+        if stream:
+            stream.create_topics(streaming)
+            streams.settle(stream, base.plan, plan)
         for source in plan.sources:
             project.logs.prepare(source)
-
-        # While `materialize --until` holds a source's views at some instant, its new views are built to match.
-        serving = dict(zip(base.plan.views, generations.heads(base.plan.views), strict=True))
-        held = {view.source: head.generation.until for view, head in serving.items() if head.generation}
-        logs = {source.name: project.logs.open(source) for source in plan.sources}
-        ready = {
-            head.key
-            for view, head in serving.items()
-            if head.generation and view.source in logs and logs[view.source].grew_from(head.generation.mark)
-        }
-        goals = [Goal(view, held.get(view.source)) for view in plan.views if generations.head_key(view) not in ready]
-        materializer = Materializer(project.workspace, project.logs, generations, plan, announce)
+        streamed = [view for view in plan.views if plan.source(view.source) in streaming]
+        goals = _goals(project, namespace, base.plan, plan, [view for view in plan.views if view not in streamed])
+        materializer = Materializer(project.workspace, project.logs, project.generations(namespace), plan, announce)
         materializer.reach(goals)
+        if stream:
+            streams.reach(stream, plan, streamed, announce, rebuild=False, verify=False)
+            streams.settle(stream, base.plan, plan)
 
         if proposal.changes or not base.version:
             version = registry.switch(base.version, plan).version
@@ -65,5 +83,26 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None])
         else:
             version = base.version
             registry.republish(base)
-        generations.collect(registry.current().plan.views)
+        garbage.collect(project)
+    if stream:
+        streams.await_gates(stream, streaming)
     return Outcome(version, proposal.changes)
+
+
+def _goals(project: Project, namespace: str, old: Plan, new: Plan, views: list[View]) -> "list[Goal]":
+    """For those of the views whose rows are not ready as they are."""
+    from featurectl.lifecycle.materialize import Goal
+
+    generations, stream = project.generations(namespace), project.stream(namespace)
+    heads = zip(old.views, generations.heads(old.views), strict=True)
+    serving = {view: head.generation for view, head in heads if head.generation}
+    # While `materialize --until` holds a source's views at some instant, its new views are built to match.
+    held = {view.source: generation.until for view, generation in serving.items()}
+    logs = {name: project.logs.open(new.source(name)) for name in {view.source for view in views}}
+    ready = {
+        generations.head_key(view)
+        for view, generation in serving.items()
+        if view.source in logs and logs[view.source].grew_from(generation.mark)
+        if not (stream and old.source(view.source).topic)
+    }
+    return [Goal(view, held.get(view.source)) for view in views if generations.head_key(view) not in ready]

@@ -1,5 +1,7 @@
 """One project's registry, logs and online store, each opened when it is first needed."""
 
+import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,16 +11,20 @@ from featurectl.errors import NotFoundError
 from featurectl.online.generations import Generations
 from featurectl.online.store import OnlineStore, open_store
 from featurectl.registry.versions import Applied, Registry
+from featurectl.settings import Settings
 from featurectl.workspace import Workspace
 
 if TYPE_CHECKING:
     from featurectl.offline.catalog import Logs
+    from featurectl.streaming.stream import Stream
 
 
 class Project:
-    def __init__(self, root: Path) -> None:
-        self.workspace = Workspace(root)
+    def __init__(self, root: Path, services: Mapping[str, str] | None = None) -> None:
+        self.workspace = Workspace(root, services)
         self.registry = Registry(self.workspace)
+        self._online: tuple[Settings, OnlineStore] | None = None
+        self._stream: tuple[object, Stream] | None = None
 
     @cached_property
     def logs(self) -> "Logs":
@@ -26,9 +32,26 @@ class Project:
 
         return Logs(self.workspace)
 
-    @cached_property
+    @property
     def online(self) -> OnlineStore:
-        return open_store(self.workspace.settings, self.workspace.root)
+        """`up` and `down` change which store that is."""
+        settings, opened = self.workspace.settings, self._online
+        if opened is None or opened[0] is not settings:
+            opened = self._online = settings, open_store(settings, self.workspace.root)
+        return opened[1]
+
+    def stream(self, namespace: str) -> "Stream | None":
+        """None unless there is a Kafka, and an `apply` has given the project its namespace."""
+        if not self.workspace.settings.kafka_servers or not namespace:
+            return None
+        from featurectl.streaming.stream import Stream
+
+        # Kafka's clients do not survive a fork.
+        key, opened = (self.online, namespace, os.getpid()), self._stream
+        if opened is None or opened[0] != key:
+            stream = Stream(self.workspace, self.registry, self.logs, self.generations(namespace), namespace)
+            opened = self._stream = key, stream
+        return opened[1]
 
     def generations(self, namespace: str) -> Generations:
         return Generations(self.online, namespace)
@@ -48,7 +71,9 @@ class Project:
         return applied
 
     def close(self) -> None:
-        self.registry.close()
-        for name in ("logs", "online"):
-            if name in vars(self):
-                vars(self).pop(name).close()
+        self.registry.database.close()
+        if "logs" in vars(self):
+            vars(self).pop("logs").close()
+        if self._online:
+            self._online[1].close()
+        self._online = self._stream = None

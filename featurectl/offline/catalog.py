@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.catalog.sql import IcebergTables, SqlCatalog
 from pyiceberg.exceptions import CommitFailedException, NoSuchTableError, TableAlreadyExistsError
 from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.table import Table
 from pyiceberg.transforms import MonthTransform
+from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from featurectl.compiler.plan import Source
@@ -57,6 +58,15 @@ class Logs:
             hint = "check the setting `catalog_url`, or run `featurectl apply` to start an empty log"
             raise StoreError(f"the catalog has no log for source `{source.name}`", hint)
         return Log(table, source)
+
+    def revision(self, source: Source) -> str | None:
+        """Changes with every commit. Much quicker than opening the log."""
+        rows = IcebergTables
+        query = select(rows.metadata_location).where(
+            rows.table_namespace == self._namespace, rows.table_name == source.name
+        )
+        with _failures(), self._catalog.engine.connect() as connection:
+            return connection.scalar(query)
 
     def commit(self, source: Source, change: Callable[[Log], _Result]) -> _Result:
         """Makes a change to the log as it is now, and again from the start if another writer gets in first."""

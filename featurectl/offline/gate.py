@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, TIMESTAMP
-from featurectl.kernels.columns import TIME, known_in, raw_values, whole
+from featurectl.kernels.columns import TIME, Bools, known_in, raw_values, whole
 from featurectl.kernels.convert import Problem, Raw, convert
 from featurectl.offline.duck import Duck, field, rows_per_batch
 from featurectl.offline.log import ARRIVED, POSITION, Log, Range
@@ -97,9 +97,27 @@ def _stamped(duck: Duck, log: Log, staged: Sequence[Staged]) -> Iterator[pa.Tabl
             same = f"{id_} = {field(log, source.id)} AND {time} = {field(log, source.time)}"
             repeats += f" UNION ALL SELECT n FROM {events} SEMI JOIN {logged} ON {same}"
         events += f" ANTI JOIN ({repeats}) USING (n)"
-    now = pa.scalar(times.now(), TIME)
+    now = times.now()
     types = [*(column.type for column in source.columns), INT, TIMESTAMP]
     for batch in duck.stream(f"SELECT * FROM {events} ORDER BY {time}, n", rows_per_batch(types)):
         columns = dict(zip(names, batch.columns, strict=False))
-        arrived = columns[source.arrived].cast(TIME).fill_null(now) if source.arrived else pa.repeat(now, len(batch))
-        yield pa.table(columns | {ARRIVED: arrived, POSITION: pc.add(batch["n"], log.end)})
+        yield stamp(source, pa.table(columns), pa.repeat(pa.scalar(now, TIME), len(batch)), pc.add(batch["n"], log.end))
+
+
+def stamp(source: Source, events: pa.Table, entered: pa.Array, positions: pa.Array) -> pa.Table:
+    """`entered` is when each event passed the gate, which is its arrival unless it states its own."""
+    arrived = pc.coalesce(events[source.arrived].cast(TIME), entered) if source.arrived else entered
+    return events.append_column(ARRIVED, arrived).append_column(POSITION, positions)
+
+
+def in_log(duck: Duck, log: Log, events: pa.Table) -> Bools:
+    """Which of these events have a twin in the log."""
+    source, found = log.source, np.zeros(events.num_rows, np.bool_)
+    if not source.id or not events.num_rows:
+        return found
+    stamps = raw_values(whole(events[source.time]), np.int64)
+    if logged := duck.events(log, [source.id, source.time], Range(int(stamps.min()), int(stamps.max()) + 1)):
+        given = duck.table("given", {"id": events[source.id], "t": events[source.time], "n": np.arange(len(found))})
+        same = f"id = {field(log, source.id)} AND t = {field(log, source.time)}"
+        found[duck.fetch(f"SELECT n FROM {given} SEMI JOIN {logged} ON {same}")["n"].to_numpy()] = True
+    return found

@@ -15,7 +15,7 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, Source
 from featurectl.errors import InputError, closest
 from featurectl.kernels.columns import TIME
-from featurectl.kernels.convert import Raw
+from featurectl.kernels.convert import Problem, Raw
 from featurectl.kernels.frames import Frame, Records, frame_of
 from featurectl.offline import gate
 from featurectl.offline.catalog import Logs
@@ -35,6 +35,8 @@ class Ingested:
     bad_rows_file: str | None = None
     already_ingested: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    online: bool = False
+    """Whether lookups see the events already."""
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,29 @@ class FileOptions:
     """Text that is null in any column of a CSV file."""
 
 
-def push(workspace: Workspace, logs: Logs, plan: Plan, source: Source, events: Any) -> Ingested:
+def checked(plan: Plan, source: Source, events: Any) -> tuple[pa.Table, list[str]]:
+    """The events of a push, typed, and any warnings. One bad event refuses them all."""
     what = f"the push to `{source.name}`"
     frame = frame_of(events, what, source.columns)
     warnings = []
     if isinstance(frame, Records) or isinstance(events, Mapping):
         warnings = _absent_columns(plan, source, frame.names, what)
-        raw = _columns(frame, source)
+        raw = declared_columns(frame, source)
     else:
         raw = {column.name: frame.require(column.name, what) for column in source.columns}
     table, problems = gate.validate(source, raw, times.now())
     for row, problem in problems.items():
-        raise InputError(f"{what}, row {row + 1}, {problem}", "correct the event and push again: none was stored")
+        raise refused(source, row, problem)
+    return table, warnings
+
+
+def refused(source: Source, row: int, problem: Problem) -> InputError:
+    hint = "correct the event and push again: none was stored"
+    return InputError(f"the push to `{source.name}`, row {row + 1}, {problem}", hint)
+
+
+def push(workspace: Workspace, logs: Logs, plan: Plan, source: Source, events: Any) -> Ingested:
+    table, warnings = checked(plan, source, events)
     with connect(workspace) as duck:
         staged = gate.stage(source, [table], duck.scratch / "events.parquet")
         admitted = logs.commit(source, lambda log: gate.admit(duck, log, [staged]))
@@ -135,7 +148,7 @@ def _validated(
     seen: dict[str, None] = {}
     for batch in reader.batches(names, required, {source.time: "; if the file has no times, give one with `--time`"}):
         seen |= dict.fromkeys(batch.frame.names)
-        raw = _columns(batch.frame, source)
+        raw = declared_columns(batch.frame, source)
         if options.time is not None:
             if source.time in batch.frame.names:
                 raise InputError(f"{reader.path} has its own times, in `{source.time}`", "leave out `--time`")
@@ -154,7 +167,7 @@ def _validated(
     result.warnings += _absent_columns(plan, source, given, str(reader.path)) if seen else []
 
 
-def _columns(frame: Frame, source: Source) -> dict[str, Raw]:
+def declared_columns(frame: Frame, source: Source) -> dict[str, Raw]:
     return {c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(frame.rows) for c in source.columns}
 
 

@@ -1,7 +1,8 @@
 """A source's log: an Iceberg table of every event that has passed the gate."""
 
+import json
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from pyiceberg.table import Table, Transaction
 from pyiceberg.table.update.snapshot import ExpireSnapshots
 
 from featurectl.compiler.plan import Source
+from featurectl.compiler.types import INT_MIN
 from featurectl.errors import ConflictError
 from featurectl.offline.datafiles import write_files
 from featurectl.offline.manifests import BoundedFile, data_files
@@ -25,6 +27,8 @@ ARRIVED = "__arrived"
 _END = "featurectl.end"
 _FILE = "featurectl.file."
 _APPENDS = "featurectl.appends"
+_LOAD = "featurectl.load"
+_OFFSETS = "featurectl.offsets"
 _KEPT_MARKS = 1_000
 _KEPT_SNAPSHOTS = 10
 
@@ -54,12 +58,23 @@ class Log:
         """Names the latest append. Positions alone would not tell this log from a copy that has gone its own way."""
         self.end = int(table.properties.get(_END, 0))
         """The position that the next event will get."""
+        self.load = table.properties.get(_LOAD, "")
+        """The mark of the latest append that did not come through the log's topic, and so was hidden from Flink."""
         self.field_ids = {field.name: field.field_id for field in table.schema().fields}
 
     @property
     def events(self) -> int:
         snapshot = self._table.current_snapshot()
         return int(snapshot.summary["total-records"] or 0) if snapshot and snapshot.summary else 0
+
+    def newest(self) -> int:
+        """No event has a later time."""
+        return max((file.most(self.field_ids[self.source.time]) for file in self.files(Range())), default=INT_MIN)
+
+    def offsets(self, topic_id: str) -> dict[int, int]:
+        """For each partition of the log's topic, the first offset that is not in this snapshot. 0 if left out."""
+        stored = json.loads(self._table.properties.get(_OFFSETS, "{}")).get(topic_id, {})
+        return {int(partition): offset for partition, offset in stored.items()}
 
     def grew_from(self, mark: str) -> bool:
         """Whether the log once had this mark. Only recent ones are remembered."""
@@ -102,18 +117,29 @@ class Log:
 
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
-        files = self.write(events)
+        files, mark = self.write(events), secrets.token_hex(4)
         properties = {_FILE + digest: "" for digest in digests}
         if files:
-            properties |= {_END: str(end), _APPENDS: " ".join([*self._appends, secrets.token_hex(4)][-_KEPT_MARKS:])}
-        if not properties:
-            return 0
+            return self._commit(files, end, mark, properties | {_LOAD: mark}, {})
+        if properties:
+            with self._transaction() as transaction:
+                transaction.set_properties(properties)
+        return 0
+
+    def archive(self, events: Iterable[pa.Table], end: int, topic_id: str, offsets: Mapping[int, int]) -> int:
+        """Commits events, sorted by time, with the offsets of the log's topic that they reach. Returns how many."""
+        reached = {_OFFSETS: json.dumps({topic_id: dict(offsets)})}
+        return self._commit(self.write(events), end, secrets.token_hex(4), reached, reached)
+
+    def _commit(
+        self, files: Sequence[DataFile], end: int, mark: str, properties: dict[str, str], summary: dict[str, str]
+    ) -> int:
+        marks = " ".join([*self._appends, mark][-_KEPT_MARKS:])
         with self._transaction() as transaction:
-            transaction.set_properties(properties)
-            if files:
-                with transaction.update_snapshot().merge_append() as snapshot:
-                    for file in files:
-                        snapshot.append_data_file(file)
+            transaction.set_properties(properties | {_END: str(end), _APPENDS: marks})
+            with transaction.update_snapshot(summary).merge_append() as snapshot:
+                for file in files:
+                    snapshot.append_data_file(file)
         if len(self._table.snapshots()) >= 2 * _KEPT_SNAPSHOTS:
             with suppress(ConflictError):
                 self.expire_snapshots(_KEPT_SNAPSHOTS)

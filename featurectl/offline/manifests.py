@@ -22,11 +22,12 @@ class BoundedFile:
     def least(self, field: int) -> int:
         return _decode(self.data.lower_bounds, field, INT_MIN)
 
+    def most(self, field: int) -> int:
+        return _decode(self.data.upper_bounds, field, INT_MAX)
+
     def may_hold(self, field: int, operator: str, bound: int) -> bool:
         """Whether some value of a 64-bit field may be `>=` or `<` the bound."""
-        return (
-            _decode(self.data.upper_bounds, field, INT_MAX) >= bound if operator == ">=" else self.least(field) < bound
-        )
+        return self.most(field) >= bound if operator == ">=" else self.least(field) < bound
 
 
 def _decode(bounds: Mapping[int, bytes] | None, field: int, unknown: int) -> int:

@@ -49,13 +49,16 @@ class Generations:
     def __init__(self, store: OnlineStore, namespace: str) -> None:
         self.store = store
         self._prefix = f"fc:{namespace}:"
-        self._roster = f"{self._prefix}roster".encode()
+        self.roster_key = f"{self._prefix}roster".encode()
 
     def head_key(self, view: View) -> bytes:
         return f"{self._prefix}head:{view.name}:{view.version}".encode()
 
     def row_prefix(self, generation_id: str) -> bytes:
         return f"{self._prefix}{generation_id}:".encode()
+
+    def progress_key(self, generation_id: str, partition: int) -> bytes:
+        return f"{self._prefix}{generation_id}@{partition}".encode()
 
     def heads(self, views: Sequence[View]) -> list[Head]:
         keys = [self.head_key(view) for view in views]
@@ -67,7 +70,7 @@ class Generations:
         while True:
             stored, roster = self._read_roster()
             roster[generation_id] = self.head_key(view).decode()
-            if self.store.swap({self._roster: stored}, [self._roster_write(roster)]):
+            if self.store.swap({self.roster_key: stored}, [self._roster_write(roster)]):
                 return generation_id
 
     def enrolled(self) -> set[str]:
@@ -78,42 +81,47 @@ class Generations:
         stored, roster = self._read_roster()
         if not all(roster.get(advance.generation.id) for advance in advances):
             return False
-        heads = Writes([a.head.key for a in advances], [_record(asdict(a.generation)) for a in advances])
-        expected = {self._roster: stored} | {advance.head.key: advance.head.stored for advance in advances}
+        heads = Writes([a.head.key for a in advances], [record(asdict(a.generation)) for a in advances])
+        expected = {self.roster_key: stored} | {advance.head.key: advance.head.stored for advance in advances}
         return self.store.swap(expected, [*(advance.rows for advance in advances), heads])
 
-    def collect(self, views: Collection[View]) -> None:
-        """Drops every generation but the current ones of `views`."""
+    def collect(self, views: Collection[View]) -> int:
+        """Drops every generation but the current ones of `views`. Returns how many."""
         stored, roster = self._read_roster()
         heads = self.heads(list(views))
         dead = roster.keys() - {head.generation.id for head in heads if head.generation}
         if not dead:
-            return
+            return 0
         # Retired first, so that from here on no writer can make one of them current.
         retired = roster | dict.fromkeys(dead, "")
         gone = list({roster[name].encode() for name in dead if roster[name]} - {head.key for head in heads})
-        expected = {self._roster: stored} | {head.key: head.stored for head in heads}
+        expected = {self.roster_key: stored} | {head.key: head.stored for head in heads}
         if not self.store.swap(expected, [self._roster_write(retired), Writes(gone, [b""] * len(gone))]):
-            return
+            return 0
         for name in dead:
-            self.store.drop(self.row_prefix(name))
+            self.store.drop(f"{self._prefix}{name}".encode())
         stored, roster = self._read_roster()
         self.store.swap(
-            {self._roster: stored}, [self._roster_write({k: v for k, v in roster.items() if k not in dead})]
+            {self.roster_key: stored}, [self._roster_write({k: v for k, v in roster.items() if k not in dead})]
         )
+        return len(dead)
 
     def _read_roster(self) -> tuple[bytes, dict[str, str]]:
-        """Each generation's head key, or an empty string once it is retired."""
-        [stored] = self.store.read([self._roster])
-        return stored, _fields(stored).get("generations", {})
+        [stored] = self.store.read([self.roster_key])
+        return stored, parse_roster(stored)
 
     def _roster_write(self, roster: dict[str, str]) -> Writes:
-        return Writes([self._roster], [_record({"generations": roster})])
+        return Writes([self.roster_key], [record({"generations": roster})])
+
+
+def parse_roster(stored: bytes) -> dict[str, str]:
+    """Each generation's head key, or an empty string once it is retired."""
+    return dict(fields_of(stored).get("generations", {}))
 
 
 def parse_head(stored: bytes) -> Generation | None:
     try:
-        return Generation(**_fields(stored))
+        return Generation(**fields_of(stored))
     except TypeError:
         return None
 
@@ -125,11 +133,11 @@ def lost(view: str, store: OnlineStore) -> StoreError:
     )
 
 
-def _record(fields: dict[str, Any]) -> bytes:
+def record(fields: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **fields}).encode()
 
 
-def _fields(stored: bytes) -> dict[str, Any]:
+def fields_of(stored: bytes) -> dict[str, Any]:
     """Empty for a record that is missing or damaged: either way, the rows are built again."""
     try:
         fields: dict[str, Any] = json.loads(stored)

@@ -19,6 +19,13 @@ plans = Table(
     Column("plan", Text, nullable=False),
     Column("applied_at", BigInteger, nullable=False),
 )
+jobs = Table(
+    "featurectl_jobs",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("generation", String(32), primary_key=True),
+    Column("job", Text, nullable=False),
+)
 
 
 def _feast_table(name: str, kind: str, *blobs: str) -> Table:

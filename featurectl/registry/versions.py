@@ -1,24 +1,15 @@
 """Reads and switches the applied plan."""
 
 import secrets
-import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan
 from featurectl.compiler.stored import dump_plan, load_plan
-from featurectl.errors import ConflictError, StoreError
-from featurectl.settings import sqlite_path
-from featurectl.sqlite import Connections
+from featurectl.errors import ConflictError
+from featurectl.registry.database import Database
 from featurectl.workspace import Workspace
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection, Engine
 
 _REMOTE_POLL_SECONDS = 1.0
 
@@ -37,30 +28,26 @@ class Registry:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._project = workspace.settings.project
-        self._path = sqlite_path(workspace.settings.registry_url, workspace.root)
-        self._sqlite = Connections(self._path) if self._path else None
-        self._ready = False
+        self.database = Database(workspace)
         self._applied = Applied(0, "", Plan())
         self._checked = float("-inf")
 
     def current(self) -> Applied:
-        rows = self._query("SELECT version, namespace FROM featurectl_projects WHERE project = :project")
+        rows = self.database.query("SELECT version, namespace FROM featurectl_projects WHERE project = :project")
         version, namespace = rows[0] if rows else (0, "")
         applied = self._applied
         if (version, namespace) != (applied.version, applied.namespace):
-            query = "SELECT plan, applied_at FROM featurectl_plans WHERE project = :project AND version = :version"
-            stored = self._query(query, version=version)
-            applied = (
-                Applied(version, namespace, load_plan(stored[0][0]), stored[0][1])
-                if stored
-                else Applied(0, namespace, Plan())
-            )
-            self._applied = applied
+            applied = self._applied = self.version(version, namespace) or Applied(0, namespace, Plan())
         return applied
+
+    def version(self, version: int, namespace: str) -> Applied | None:
+        query = "SELECT plan, applied_at FROM featurectl_plans WHERE project = :project AND version = :version"
+        stored = self.database.query(query, version=version)
+        return Applied(version, namespace, load_plan(stored[0][0]), stored[0][1]) if stored else None
 
     def recent(self) -> Applied:
         """For lookups: a registry across the network is asked at most once a second."""
-        if self._sqlite or not self._applied.version:
+        if self.database.is_local or not self._applied.version:
             return self.current()
         if time.monotonic() - self._checked > _REMOTE_POLL_SECONDS:
             self._checked = time.monotonic()
@@ -73,10 +60,10 @@ class Registry:
 
         from featurectl.registry import tables
 
-        with self._workspace.lock("registry"), self._transaction() as connection:
+        with self._workspace.lock("registry"), self.database.transaction() as connection:
             tables.metadata.create_all(connection)
         if not self.current().namespace:
-            with self._transaction() as connection:
+            with self.database.transaction() as connection:
                 try:
                     connection.execute(
                         tables.projects.insert().values(
@@ -92,7 +79,7 @@ class Registry:
         from featurectl.registry import feast, tables
 
         projects = tables.projects
-        with self._transaction() as connection:
+        with self.database.transaction() as connection:
             unmoved = (projects.c.project == self._project) & (projects.c.version == base)
             if not connection.execute(projects.update().where(unmoved).values(version=base + 1)).rowcount:
                 raise overtaken()
@@ -106,48 +93,11 @@ class Registry:
         from featurectl.registry import feast, tables
 
         projects = tables.projects
-        with self._transaction() as connection:
+        with self.database.transaction() as connection:
             # The update changes nothing, but holds the row, so that no newer plan's entries are overwritten.
             unmoved = (projects.c.project == self._project) & (projects.c.version == applied.version)
             if connection.execute(projects.update().where(unmoved).values(version=applied.version)).rowcount:
                 feast.publish(connection, self._project, applied.plan)
-
-    def close(self) -> None:
-        if self._sqlite:
-            self._sqlite.close()
-
-    def _query(self, sql: str, **params: object) -> list[Any]:
-        """Every lookup comes through here, so SQLite is read without the cost of SQLAlchemy."""
-        params["project"] = self._project
-        if self._sqlite is None or self._path is None:
-            from sqlalchemy import inspect, text
-
-            with self._transaction() as connection:
-                self._ready = self._ready or inspect(connection).has_table("featurectl_projects")
-                return list(connection.execute(text(sql), params)) if self._ready else []
-        self._ready = self._ready or self._path.exists()
-        try:
-            return self._sqlite.get().execute(sql, params).fetchall() if self._ready else []
-        except sqlite3.Error as error:
-            if "no such table" in str(error):
-                return []
-            raise _failed(error) from None
-
-    @cached_property
-    def _engine(self) -> "Engine":
-        from sqlalchemy import NullPool, create_engine
-
-        return create_engine(self._workspace.database_url(self._workspace.settings.registry_url), poolclass=NullPool)
-
-    @contextmanager
-    def _transaction(self) -> Iterator["Connection"]:
-        from sqlalchemy.exc import SQLAlchemyError
-
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except (SQLAlchemyError, ModuleNotFoundError) as error:
-            raise _failed(getattr(error, "orig", error)) from None
 
 
 def overtaken() -> ConflictError:
@@ -155,7 +105,3 @@ def overtaken() -> ConflictError:
         "another `apply` switched the plan first, so this one changed nothing",
         "run `featurectl plan` to see what is left to do, then apply again",
     )
-
-
-def _failed(cause: BaseException) -> StoreError:
-    return StoreError(f"the registry failed: {cause}", "check the setting `registry_url`, its driver and its database")

@@ -1,1 +1,1 @@
-"""The streaming back end: what a view compiles to for Kafka and Flink."""
+"""Streaming: the Kafka gate, the Flink jobs, the archiver and the writer."""

@@ -14,6 +14,25 @@ from featurectl.offline.readers.base import BATCH_BYTES, BadRow, Batch, Reader
 from featurectl.offline.readers.streams import open_stream
 
 
+def parse_objects(texts: Sequence[bytes]) -> tuple[list[dict[str, Any]], list[int], dict[int, Problem]]:
+    """The JSON objects among the texts, the index of each, and what is wrong with each of the others."""
+    records: list[dict[str, Any]] = []
+    indexes: list[int] = []
+    malformed: dict[int, Problem] = {}
+    for index, text in enumerate(texts):
+        try:
+            record = from_json(text)
+        except ValueError as error:
+            malformed[index] = Problem("", None, f"this is not JSON: {str(error).partition(' at line')[0]}")
+            continue
+        if isinstance(record, dict):
+            records.append(record)
+            indexes.append(index)
+        else:
+            malformed[index] = Problem("", None, "this is not a JSON object")
+    return records, indexes, malformed
+
+
 class JsonLinesReader(Reader):
     def batches(
         self, wanted: Sequence[str] | None, required: Sequence[str], hints: Mapping[str, str] | None = None
@@ -33,21 +52,8 @@ class JsonLinesReader(Reader):
         yield self._batch([], first)
 
     def _batch(self, lines: list[bytes], first: int) -> Batch:
-        records: list[dict[str, Any]] = []
-        indexes: list[int] = []
-        malformed: dict[int, Problem] = {}
-        for index, line in enumerate(lines):
-            try:
-                record = from_json(line)
-            except ValueError as error:
-                if line.strip():
-                    malformed[index] = Problem("", None, f"this is not JSON: {str(error).partition(' at line')[0]}")
-                continue
-            if isinstance(record, dict):
-                records.append(record)
-                indexes.append(index)
-            else:
-                malformed[index] = Problem("", None, "this is not a JSON object")
+        records, indexes, malformed = parse_objects(lines)
+        malformed = {index: problem for index, problem in malformed.items() if lines[index].strip()}
         return Batch(Records(records, str(self.path)), partial(self._locate, lines, first, indexes, malformed))
 
     def _locate(

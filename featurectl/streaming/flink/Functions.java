@@ -1,5 +1,10 @@
 package featurectl;
 
+import java.util.Arrays;
+import java.util.Map;
+import org.apache.flink.kafka.shaded.org.apache.kafka.clients.producer.Partitioner;
+import org.apache.flink.kafka.shaded.org.apache.kafka.common.Cluster;
+import org.apache.flink.kafka.shaded.org.apache.kafka.common.utils.Utils;
 import org.apache.flink.table.functions.AggregateFunction;
 import org.apache.flink.table.functions.ScalarFunction;
 
@@ -25,6 +30,24 @@ public final class Functions {
         public Double eval(Double left, Double right) {
             return left == null || right == null ? null : left % right;
         }
+    }
+
+    /** Sends all of an entity's tiles to one partition, so that no two writers contend for its row. */
+    public static final class ByEntity implements Partitioner {
+        @Override
+        public int partition(String topic, Object key, byte[] json, Object value, byte[] tile, Cluster cluster) {
+            int end = json.length - 1;
+            while (json[end] != ',') { // The key's last field is the tile's start.
+                end--;
+            }
+            return Utils.toPositive(Utils.murmur2(Arrays.copyOf(json, end))) % cluster.partitionCountForTopic(topic);
+        }
+
+        @Override
+        public void configure(Map<String, ?> options) {}
+
+        @Override
+        public void close() {}
     }
 
     /** The state of compiler/aggregates/spread.py. */

@@ -14,7 +14,11 @@ from featurectl.streaming.flink.expressions import Projection, quote_name, sql_t
 
 FORMAT = 1
 """Of tile messages."""
-_POSITION = "`__position`"
+ROW, _ROWS = "__row", 2**20
+"""The field that orders the events within one message of the log's topic, and a bound on it."""
+_PLACE = {f"`{ROW}`": "BIGINT", "`__offset`": "BIGINT METADATA FROM 'offset' VIRTUAL"}
+# Events with the same time share a partition, so this orders them as the log does.
+_POSITION = f"`__offset` * {_ROWS} + `{ROW}`"
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def tile_sql(view: View, source: Source) -> TileSql:
         selects.append(f"SELECT *{named}\nFROM layer_{depth}")
     names = [*(f"layer_{depth}" for depth in range(len(projection.layers))), "computed"]
     return TileSql(
-        {quote_name(c.name): sql_type(c.type) for c in source.columns if c.name in read} | {_POSITION: "BIGINT"},
+        {quote_name(c.name): sql_type(c.type) for c in source.columns if c.name in read} | _PLACE,
         {"`format`": "INT", "generation": "STRING", "series": "INT"}
         | {name: sql_type(key.type) for name, key in keys.items()}
         | dict.fromkeys(("tile_start", "events", "newest"), "BIGINT")

@@ -1,0 +1,122 @@
+"""Commands about the stream: up, down, worker, rejects and gc."""
+
+import logging
+import signal
+import threading
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from featurectl.cli.output import Json, counted, note, print_json, print_table
+from featurectl.errors import InputError
+
+
+class Worker(StrEnum):
+    GATE = "gate"
+    ARCHIVER = "archiver"
+    WRITER = "writer"
+
+
+def up(
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once all is ready.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run Kafka, Flink, Redis and the workers on this machine, until Ctrl-C or `down`."""
+    from featurectl.dsl.files import read_files
+    from featurectl.lifecycle import local
+    from featurectl.lifecycle.project import Project
+
+    project = Project(Path())
+    workspace, applied = project.workspace, project.registry.current()
+    if not applied.version:
+        read_files(workspace.root)  # Refuses a folder that holds no project.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    started = local.up(workspace, note)
+    stop, settings = _stop_on_signal(), workspace.settings
+    if as_json:
+        services = {"kafka": {"bootstrap_servers": settings.kafka_servers}, "flink": {"url": settings.flink_url}}
+        print_json({"started": started, **services, "online_store": project.online.name})
+    else:
+        print("Up." if started else "Already up.")
+        print_table([("Kafka", settings.kafka_servers), ("Flink", settings.flink_url), ("Online", project.online.name)])
+    if not applied.version:
+        note("Run `featurectl apply` to start streaming.")
+    if detach or not started:
+        return note("`featurectl down` stops it.")
+    print(end="", flush=True)
+    note("Ctrl-C stops it.")
+    while local.is_running(workspace.root) and not stop.wait(0.5):
+        pass
+    local.down(workspace, note)
+    return note("Stopped.")
+
+
+def down(as_json: Json = False) -> None:
+    """Stop what `up` started. Its data is kept."""
+    from featurectl.lifecycle import local
+    from featurectl.workspace import Workspace
+
+    stopped = local.down(Workspace(Path()), note)
+    if as_json:
+        print_json({"stopped": stopped})
+    else:
+        print("Stopped." if stopped else "Nothing is running.")
+
+
+def worker(
+    role: Annotated[Worker, typer.Argument(help="Start more of a role to share its partitions.")],
+    name: Annotated[str | None, typer.Option(help="Unique in its role. It speeds recovery from a crash.")] = None,
+) -> None:
+    """Run a gate, an archiver or a writer, until Ctrl-C or SIGTERM."""
+    from featurectl.lifecycle.project import Project
+    from featurectl.streaming.workers.lanes import logger, work
+
+    project = Project(Path())
+    if not project.workspace.settings.kafka_servers:
+        raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")
+    if name and not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):
+        raise typer.BadParameter("use letters, digits, dots, dashes and underscores", param_hint="--name")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    work(role.value, name, lambda: project.stream(project.registry.recent().namespace), _stop_on_signal())
+
+
+def rejects(
+    source: Annotated[str | None, typer.Argument(help="Default: every source.")] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of each source's latest.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Show the Kafka messages that the gate has rejected, and why."""
+    from featurectl.store import FeatureStore
+
+    found = FeatureStore().rejects(source, limit=limit)
+    if as_json:
+        return print_json({"rejects": found})
+    for reject in found:
+        place = f"topic {reject.topic}, partition {reject.partition}, offset {reject.offset}"
+        print(f"{reject.source}: {place}, at {reject.rejected_at}")
+        for line in (reject.reason, reject.message[:300]):
+            print("  " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+    return None if found else print("No message has been rejected.")
+
+
+def gc(as_json: Json = False) -> None:
+    """Remove the generations, Flink jobs and topics that the applied plan does not use."""
+    from featurectl.store import FeatureStore
+
+    removed = FeatureStore().gc()
+    if as_json:
+        return print_json(removed)
+    return print(
+        f"Removed {counted(removed.generations, 'generation')}, {counted(removed.jobs, 'job')} "
+        f"and {counted(len(removed.topics), 'topic')}."
+    )
+
+
+def _stop_on_signal() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+    return stop

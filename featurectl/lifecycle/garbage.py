@@ -1,0 +1,61 @@
+"""Removes the generations, jobs and topics that the applied plan does not use."""
+
+from dataclasses import dataclass, field
+
+from featurectl.compiler.plan import Source
+from featurectl.lifecycle.project import Project
+from featurectl.registry.versions import Applied
+
+
+@dataclass
+class Collected:
+    generations: int = 0
+    jobs: int = 0
+    topics: list[str] = field(default_factory=list)
+
+
+def collect(project: Project) -> Collected:
+    """What every `apply` and `materialize` ends with. Callers hold the workspace's `online` lock."""
+    applied = project.applied()
+    stream = project.stream(applied.namespace)
+    generations, views = project.generations(applied.namespace), applied.plan.views
+    collected = Collected(generations.collect(views))
+    if stream and (stream.jobs.all() or any(source.topic for source in applied.plan.sources)):
+        from featurectl.streaming.jobs import Jobs
+
+        streamed = [view for view in views if applied.plan.source(view.source).topic]
+        collected.jobs = Jobs(stream).collect(streamed)
+    return collected
+
+
+def gc(project: Project) -> Collected:
+    """Also deletes the topics of sources that no longer stream, once their events are in the log."""
+    project.applied()
+    with project.workspace.lock("online"):
+        applied = project.applied()
+        stream = project.stream(applied.namespace)
+        if stream is None:
+            return collect(project)
+        from featurectl.streaming.archive import drain
+
+        ours = {topic for topic in stream.kafka.topics() if topic.startswith(stream.names.prefix)}
+        collected = collect(project)
+        used = {topic for kept in stream.generations.enrolled() for topic in stream.names.of_job(kept).topics}
+        for source in _streamed_ever(project, applied):
+            names = stream.names.of_source(source)
+            if source in applied.plan.sources:
+                used.update(names.topics)
+            elif ours.issuperset(names.topics):
+                drain(stream, source)
+                pushes = stream.kafka.committed(names.gates, names.pushes), stream.kafka.ends(names.pushes)
+                if stream.kafka.waiting_since(names.pushes, *pushes) is not None:
+                    used.update(names.topics)  # They pass the gate if the source ever streams again.
+        collected.topics = sorted(ours - used)
+        stream.kafka.delete(collected.topics)
+    return collected
+
+
+def _streamed_ever(project: Project, applied: Applied) -> list[Source]:
+    """Each as it was last declared with a topic."""
+    plans = (project.registry.version(version, applied.namespace) for version in range(1, applied.version + 1))
+    return list({s.name: s for found in plans if found for s in found.plan.sources if s.topic}.values())

@@ -1,0 +1,60 @@
+"""Merges a stream of tiles into one generation's rows.
+
+How far each partition of the stream has got is kept in the online store, and changes in the same step as the rows.
+So a store that comes back from a crash without its last writes also says where to resume. All of an entity's tiles
+are in one partition, which makes that record a lock on its rows too.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from featurectl.compiler import times
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.plan import View
+from featurectl.kernels.tiles import Tiles
+from featurectl.online.generations import Generations, fields_of, parse_roster, record
+from featurectl.online.keys import Key, row_keys
+from featurectl.online.rows import RowFormat
+from featurectl.online.store import Writes
+
+
+@dataclass(frozen=True)
+class Progress:
+    offset: int = 0
+    written_at: int | None = None
+
+
+class Feed:
+    def __init__(self, generations: Generations, view: View, generation: str) -> None:
+        layout = layout_of(view)
+        self._generations, self._generation = generations, generation
+        self._format, self._expiry = RowFormat(view.name, layout), layout.expiry
+
+    def warm(self) -> None:
+        """Compiles the kernels now, instead of holding up the first tile."""
+        self._format.merge([b""], [b""], 0)
+
+    def progress(self, partitions: Iterable[int]) -> dict[int, Progress] | None:
+        """None if the generation has been retired, or the store has lost it."""
+        return self._read(list(partitions), [])[0]
+
+    def merge(self, keys: Sequence[Key], tiles: Tiles, start: Mapping[int, int], end: Mapping[int, int]) -> bool:
+        """Takes each partition from offset `start` to `end`. Changes nothing, and is False, if one is elsewhere."""
+        stored_keys = row_keys(self._generations.row_prefix(self._generation), keys)
+        progress, guards, rows = self._read(list(end), stored_keys)
+        if progress is None or any(progress[partition].offset != start[partition] for partition in end):
+            return False
+        clock = times.now()
+        merged = Writes(stored_keys, self._format.merge(rows, self._format.pack(tiles), clock), self._expiry)
+        moved = Writes(list(guards)[1:], [record(asdict(Progress(offset, clock))) for offset in end.values()])
+        return self._generations.store.swap(guards, [merged, moved])
+
+    def _read(
+        self, partitions: list[int], rows: list[bytes]
+    ) -> tuple[dict[int, Progress] | None, dict[bytes, bytes], list[bytes]]:
+        generations = self._generations
+        keys = [generations.roster_key, *(generations.progress_key(self._generation, p) for p in partitions)]
+        values = generations.store.read([*keys, *rows])
+        progress = {p: Progress(**fields_of(value)) for p, value in zip(partitions, values[1:], strict=False)}
+        enrolled = parse_roster(values[0]).get(self._generation)
+        return progress if enrolled else None, dict(zip(keys, values, strict=False)), values[len(keys) :]

@@ -1,0 +1,66 @@
+"""The registry's SQL database."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from featurectl.errors import StoreError
+from featurectl.settings import sqlite_path
+from featurectl.sqlite import Connections
+from featurectl.workspace import Workspace
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine
+
+
+class Database:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.project = workspace.settings.project
+        self._path = sqlite_path(workspace.settings.registry_url, workspace.root)
+        self._sqlite = Connections(self._path) if self._path else None
+        self.is_local = self._sqlite is not None
+        self._ready = False
+
+    def close(self) -> None:
+        if self._sqlite:
+            self._sqlite.close()
+
+    def query(self, sql: str, **params: object) -> list[Any]:
+        """Every lookup comes through here, so SQLite is read without the cost of SQLAlchemy."""
+        params["project"] = self.project
+        if self._sqlite is None or self._path is None:
+            from sqlalchemy import inspect, text
+
+            with self.transaction() as connection:
+                self._ready = self._ready or inspect(connection).has_table("featurectl_projects")
+                return list(connection.execute(text(sql), params)) if self._ready else []
+        self._ready = self._ready or self._path.exists()
+        try:
+            return self._sqlite.get().execute(sql, params).fetchall() if self._ready else []
+        except sqlite3.Error as error:
+            if "no such table" in str(error):
+                return []
+            raise _failed(error) from None
+
+    @cached_property
+    def _engine(self) -> "Engine":
+        from sqlalchemy import NullPool, create_engine
+
+        return create_engine(self._workspace.database_url(self._workspace.settings.registry_url), poolclass=NullPool)
+
+    @contextmanager
+    def transaction(self) -> Iterator["Connection"]:
+        from sqlalchemy.exc import SQLAlchemyError
+
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except (SQLAlchemyError, ModuleNotFoundError) as error:
+            raise _failed(getattr(error, "orig", error)) from None
+
+
+def _failed(cause: BaseException) -> StoreError:
+    return StoreError(f"the registry failed: {cause}", "check the setting `registry_url`, its driver and its database")

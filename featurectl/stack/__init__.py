@@ -1,0 +1,1 @@
+"""The services that `featurectl up` runs on this machine."""

@@ -1,0 +1,127 @@
+"""A Flink session cluster, by its REST address."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from featurectl import toolchain
+from featurectl.errors import InputError, StoreError
+from featurectl.settings import Settings
+
+_HERE = Path(__file__).parent
+_ENDED = ("FINISHED", "FAILED", "CANCELED")
+# Flink's own client, which submits the jobs, takes no proxy from the environment either.
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class FlinkJob:
+    id: str
+    state: str
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.flink_url:
+            hint = "set `flink_url` to a session cluster's REST address, or run `featurectl up` for a local one"
+            raise InputError("`kafka_servers` is set, but there is no Flink to stream with", hint)
+        self._settings = settings
+        self._url = settings.flink_url.rstrip("/")
+
+    def task_managers(self) -> int:
+        return int(self._ask("/overview")["taskmanagers"])
+
+    def jobs(self) -> dict[str, FlinkJob]:
+        """By name, those that have not ended."""
+        listed = self._ask("/jobs/overview")["jobs"]
+        return {job["name"]: FlinkJob(job["jid"], _state(job)) for job in listed if job["state"] not in _ENDED}
+
+    def last_failure(self, name: str) -> str:
+        for job in self._ask("/jobs/overview")["jobs"]:
+            if job["name"] == name:
+                for entry in self._ask(f"/jobs/{job['jid']}/exceptions")["exceptionHistory"]["entries"]:
+                    cause = re.findall(r"^(?:Caused by: )?(\S.*)", entry["stacktrace"], re.MULTILINE)[-1]
+                    return self._settings.redact(cause)[:400]
+        return ""
+
+    def checkpoint(self, job: FlinkJob, seconds: float) -> bool:
+        """Whether one completes within that time. If so, all that the job had read has reached its tile topic."""
+        deadline, path = time.monotonic() + seconds, f"/jobs/{job.id}/checkpoints"
+        request = self._ask(path, "POST", quiet=True).get("request-id")
+        while request and time.monotonic() < deadline:
+            answer = self._ask(f"{path}/{request}", quiet=True)
+            if not answer or answer["status"]["id"] == "COMPLETED":
+                return answer.get("operation", {}).get("checkpointId") is not None
+            time.sleep(0.05)
+        return False
+
+    def cancel(self, jobs: Sequence[FlinkJob]) -> None:
+        """Waits a while for them to end: one that is still writing could make a deleted topic anew."""
+        for job in jobs:
+            self._ask(f"/jobs/{job.id}?mode=cancel", "PATCH", quiet=True)
+        deadline = time.monotonic() + 30
+        for job in jobs:
+            while self._ask(f"/jobs/{job.id}/status", quiet=True).get("status", _ENDED[0]) not in _ENDED:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.1)
+
+    def submit(self, jobs: Sequence[tuple[str, dict[str, Any]]], scratch: Path, say: toolchain.Say) -> None:
+        """Each is a program and its settings. Those hold secrets, so they touch neither a file nor a command line."""
+        toolchain.require(toolchain.flink_needs())
+        flink, address = toolchain.flink(say), urlsplit(self._url)
+        jars = flink.connector, toolchain.compiled_jar(_HERE / "Functions.java", flink)
+        target = {
+            "execution.target": "remote",
+            "execution.attached": "false",
+            "rest.address": address.hostname,
+            "rest.port": str(address.port or (443 if address.scheme == "https" else 80)),
+            "rest.retry.max-attempts": "3",
+            "security.ssl.rest.enabled": str(address.scheme == "https").lower(),
+            "pipeline.jars": ";".join(jar.as_uri() for jar in jars),
+        }
+        listed = [{"program": text, "settings": given | {"flink": target | given["flink"]}} for text, given in jobs]
+        # A Flink of the user's own must not lend its libraries or its configuration to this one.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("FLINK_")}
+        environment |= {
+            "JAVA_HOME": str(Path(shutil.which("java") or "").resolve().parents[1]),
+            "JVM_ARGS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+            "FLINK_LOG_DIR": str(scratch),
+        }
+        command = [str(flink.python), "-I", str(_HERE / "submit.py.template")]
+        result = subprocess.run(
+            command, input=json.dumps(listed).encode(), capture_output=True, cwd=scratch, env=environment
+        )
+        if result.returncode:
+            output = self._settings.redact((result.stdout + result.stderr).decode(errors="replace"))
+            hint = f"check `flink_options`, and that the cluster runs Flink {toolchain.FLINK.rpartition('.')[0]}"
+            raise StoreError(f"Flink at {self._url} did not take a job:\n{toolchain.without_frames(output)}", hint)
+
+    def _ask(self, path: str, method: str = "GET", quiet: bool = False) -> Any:
+        """With `quiet`, a refusal gives an empty answer: the job has ended, or is in no state for this."""
+        body = None if method == "GET" else b"{}"
+        request = urllib.request.Request(self._url + path, body, {"Content-Type": "application/json"}, method=method)
+        try:
+            with _OPENER.open(request, timeout=20) as response:
+                return json.load(response)
+        except (OSError, ValueError) as error:
+            if quiet and isinstance(error, urllib.error.HTTPError):
+                return {}
+            hint = "check the setting `flink_url`; for local services, run `featurectl up`"
+            raise StoreError(f"Flink at {self._url} failed: {getattr(error, 'reason', error)}", hint) from None
+
+
+def _state(job: dict[str, Any]) -> str:
+    """Flink calls a job running as soon as it begins to wait for slots."""
+    waiting = job["state"] == "RUNNING" and job["tasks"]["running"] < job["tasks"]["total"]
+    return "starting" if waiting else str(job["state"]).lower()

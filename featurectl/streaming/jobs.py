@@ -1,0 +1,153 @@
+"""The life of a view's Flink job: seeded from the log, started, switched to once it has caught up, and retired."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Plan, Source, View
+from featurectl.errors import ConflictError, FeaturectlError
+from featurectl.offline.duck import connect
+from featurectl.offline.tiles import all_tiles
+from featurectl.online.feed import Feed
+from featurectl.online.generations import Advance, Generation, Head
+from featurectl.online.store import Writes
+from featurectl.registry.jobs import Job
+from featurectl.streaming import catchup
+from featurectl.streaming.archive import drain
+from featurectl.streaming.flink.cluster import Cluster, FlinkJob
+from featurectl.streaming.flink.program import flink_program
+from featurectl.streaming.flink.security import java_properties
+from featurectl.streaming.kafka.cluster import MAX_MESSAGE_BYTES, send
+from featurectl.streaming.messages.tiles import TileFormat
+from featurectl.streaming.stream import FOREVER, Stream, topic_config
+from featurectl.streaming.workers.writer import can_resume
+
+_TILE_DAYS = 1
+
+
+class Jobs:
+    """Callers hold the workspace's `online` lock."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.cluster = Cluster(stream.settings)
+
+    def serving(self, plan: Plan, views: Sequence[View]) -> dict[str, Job]:
+        """By view, the jobs that keep the served rows right. Any other view needs a new one."""
+        stream, found = self._stream, {}
+        records, running, topics = stream.jobs.all(), self._running(), stream.kafka.topics()
+        for view, head in zip(views, stream.generations.heads(views), strict=True):
+            job = records.get(head.generation.id) if head.generation else None
+            if job and job.generation in running and self._is_whole(job, plan.source(view.source), topics):
+                found[view.name] = job
+        return found
+
+    def replace(self, plan: Plan, views: Sequence[View], announce: Callable[[str], None]) -> dict[str, int]:
+        """Builds a new generation of each view, and switches to them all at once. Returns the rows of each."""
+        if not views:
+            return {}
+        stream, generations = self._stream, self._stream.generations
+        heads, rows, built = generations.heads(views), {}, {}
+        try:
+            for view in views:
+                announce(view.name)
+                job, generation, rows[view.name] = self._seed(plan.source(view.source), view)
+                built[job] = generation
+            with stream.workspace.scratch() as scratch:
+                programs = [(flink_program(plan, job.view), self._settings(job)) for job in built]
+                self.cluster.submit(programs, scratch, lambda _: None)
+            catchup.until_level(stream, self.cluster, list(built))
+            self._switch(heads, list(built.values()))
+        except BaseException:
+            with suppress(FeaturectlError):
+                serving = {head.generation.id for head in generations.heads(views) if head.generation}
+                self._retire([job.generation for job in built if job.generation not in serving])
+            raise
+        return rows
+
+    def collect(self, streamed: Sequence[View]) -> int:
+        """Retires every job but those that feed the served rows of these views. Returns how many."""
+        stream = self._stream
+        serving = {head.generation.id for head in stream.generations.heads(streamed) if head.generation}
+        dead = (self._running().keys() | stream.jobs.all().keys()) - serving
+        self._retire(sorted(dead))
+        return len(dead)
+
+    def _is_whole(self, job: Job, source: Source, topics: dict[str, int]) -> bool:
+        stream = self._stream
+        log, names = stream.names.of_source(source).log, stream.names.of_job(job.generation)
+        if not {log, *names.topics} <= topics.keys() or stream.kafka.describe(log)[0] != job.topic_id:
+            return False
+        progress = Feed(stream.generations, job.view, job.generation).progress(range(topics[names.tiles]))
+        return (
+            progress is not None
+            and job.load == stream.logs.open(source).load
+            and can_resume(stream, job, {partition: made.offset for partition, made in progress.items()})
+        )
+
+    def _seed(self, source: Source, view: View) -> tuple[Job, Generation, int]:
+        """The seeds are one snapshot's tiles, and the job reads on from that snapshot's offsets."""
+        stream = self._stream
+        # Draining after the load is noted leaves no event in the topic that was checked against an earlier one.
+        load = stream.logs.open(source).load
+        drain(stream, source)
+        log = stream.logs.open(source)
+        topic_id, partitions = stream.kafka.describe(stream.names.of_source(source).log)
+        offsets = tuple(log.offsets(topic_id).get(partition, 0) for partition in range(partitions))
+        job = Job(stream.generations.begin(view), source, view, load, topic_id, offsets)
+        names, count = stream.names.of_job(job.generation), stream.settings.partitions
+        kept = {names.seeds: FOREVER, names.tiles: _TILE_DAYS}
+        stream.kafka.create({topic: (count, topic_config(days)) for topic, days in kept.items()})
+        stream.jobs.add(job)
+        rows = 0
+
+        def seeds() -> Iterator[dict[str, Any]]:
+            nonlocal rows
+            for keys, tiles in all_tiles(duck, log, view, None, times.now()):
+                rows += len(tiles.newest)
+                for array in TileFormat(view, job.generation).seeds(keys, tiles):
+                    yield {"topic": names.seeds, "value": array}
+
+        with connect(stream.workspace) as duck, stream.kafka.failures():
+            send(stream.producer, seeds())
+        return job, Generation(job.generation, log.mark, log.end, None), rows
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        stream, settings = self._stream, self._stream.settings
+        names, own = stream.names.of_job(job.generation), settings.flink_options
+        given = {name: value for name, value in own.items() if name.startswith("properties.")}
+        properties = {"bootstrap.servers": settings.kafka_servers} | java_properties(settings.kafka_options)
+        client = {f"properties.{name}": value for name, value in properties.items()} | given
+        reader = client | {"properties.group.id": names.readers, "scan.topic-partition-discovery.interval": "0s"}
+        starts = ";".join(f"partition:{partition},offset:{offset}" for partition, offset in enumerate(job.offsets))
+        start = {"scan.startup.mode": "specific-offsets", "scan.startup.specific-offsets": starts}
+        label = {"pipeline.name": stream.names.in_flink(job.view.name, job.generation)}
+        return {
+            "generation": job.generation,
+            "events": reader | start | {"topic": stream.names.of_source(job.source).log},
+            "seeds": reader | {"topic": names.seeds, "scan.startup.mode": "earliest-offset"},
+            "tiles": client | {"topic": names.tiles, "properties.max.request.size": str(MAX_MESSAGE_BYTES)},
+            "flink": {name: own[name] for name in own.keys() - given.keys()} | label,
+        }
+
+    def _switch(self, heads: Sequence[Head], generations: Sequence[Generation]) -> None:
+        moves = [Advance(head, new, Writes([], [])) for head, new in zip(heads, generations, strict=True)]
+        # The roster is compared too, and a build of another view may have just changed it.
+        if not any(self._stream.generations.advance(moves) for _ in range(3)):
+            raise ConflictError("another writer changed the online store meanwhile", "run the command again")
+
+    def _retire(self, generations: Sequence[str]) -> None:
+        if not generations:
+            return
+        stream, running = self._stream, self._running()
+        self.cluster.cancel([running[generation] for generation in generations if generation in running])
+        for generation in generations:
+            names = stream.names.of_job(generation)
+            stream.jobs.remove(generation)
+            stream.kafka.delete(names.topics, [names.readers])
+
+    def _running(self) -> dict[str, FlinkJob]:
+        """This project's jobs on the cluster, by generation."""
+        prefix = self._stream.names.prefix
+        return {name.rpartition(".")[2]: job for name, job in self.cluster.jobs().items() if name.startswith(prefix)}

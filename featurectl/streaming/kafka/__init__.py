@@ -1,0 +1,1 @@
+"""Talks to Kafka. It knows nothing of what the messages mean."""

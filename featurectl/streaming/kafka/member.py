@@ -1,0 +1,85 @@
+"""One member of a consumer group, which reads in batches."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
+
+from featurectl.streaming.kafka.cluster import TIMEOUT, Kafka
+
+Place = tuple[str, int]
+"""A topic and a partition."""
+_BATCH_MESSAGES, _BATCH_BYTES = 20_000, 4 << 20
+
+
+class Member:
+    """The group decides who reads each partition, but not from where.
+
+    Whenever this member's partitions change, `resume` is given them, forgets what the worker held, and returns the
+    offsets to read from. A partition that it leaves out is read from its beginning.
+    """
+
+    def __init__(
+        self,
+        kafka: Kafka,
+        group: str,
+        topics: Sequence[str],
+        name: str | None,
+        resume: Callable[[list[Place]], Mapping[Place, int]],
+    ) -> None:
+        # A member with a name takes its place back at once after a crash, without waiting for its session to end.
+        named = {"group.instance.id": name} if name else {}
+        self.consumer = kafka.consumer(group, **named, partition_assignment_strategy="range", heartbeat_interval_ms=500)
+        self._resume = resume
+        self._moved = False
+        self._held: list[Any] = []
+        self.consumer.subscribe(list(topics), on_assign=self._note_move, on_revoke=self._note_move)
+
+    def take(self, seconds: float) -> list[Any]:
+        """What arrives within that time, in each partition's order."""
+        messages = self._held or self.consumer.consume(_BATCH_MESSAGES, seconds)
+        if self._moved:  # The batch may hold messages from partitions that are now another's.
+            self.rewind()
+            return []
+        for message in messages:
+            if message.error():
+                raise KafkaException(message.error())
+        count = max(1, bisect_right(list(accumulate(map(len, messages))), _BATCH_BYTES))
+        self._held = messages[count:]
+        return messages[:count]
+
+    def rewind(self) -> None:
+        self._moved, self._held = False, []
+        places = [(assigned.topic, assigned.partition) for assigned in self.consumer.assignment()]
+        offsets = self._resume(places)
+        if places:
+            self.consumer.assign([TopicPartition(*place, offsets.get(place, OFFSET_BEGINNING)) for place in places])
+
+    def committed(self, places: list[Place]) -> dict[Place, int]:
+        """Waits for any open transaction that would change them."""
+        found = self.consumer.committed([TopicPartition(*place) for place in places], 3 * TIMEOUT) if places else []
+        for partition in found:
+            if partition.error:
+                raise KafkaException(partition.error)
+        return {(p.topic, p.partition): p.offset for p in found if p.offset >= 0}
+
+    def publish(self, offsets: Mapping[Place, int]) -> None:
+        """For tools that watch a group's lag. The worker itself never reads these back."""
+        self.consumer.commit(offsets=partitions_at(offsets), asynchronous=True)
+
+    def close(self) -> None:
+        self.consumer.close()
+
+    def _note_move(self, *_: object) -> None:
+        self._moved = True
+
+
+def offsets_after(messages: Sequence[Any]) -> dict[Place, int]:
+    last = {(message.topic(), message.partition()): message for message in messages}
+    return {place: message.offset() + 1 for place, message in last.items()}
+
+
+def partitions_at(offsets: Mapping[Place, int]) -> list[TopicPartition]:
+    return [TopicPartition(*place, offset) for place, offset in offsets.items()]

@@ -1,0 +1,82 @@
+"""The messages of a log's topic, which hold events that have passed the gate, and those of its pushes' topic."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler.plan import Source
+from featurectl.compiler.types import TIMESTAMP
+from featurectl.errors import newer_format
+from featurectl.kernels.columns import TIME, arrow_type, flags, raw_values, whole
+from featurectl.kernels.convert import Problem
+from featurectl.streaming.flink.tiles import ROW
+from featurectl.streaming.messages import jsontext
+
+FORMAT = b"1"
+MAX_EVENT_BYTES = 1_000_000
+_PUSH_ROWS, _PUSH_BYTES = 20_000, 1 << 20
+_MIXER = np.uint64(0x9E37_79B9_7F4A_7C15)
+
+
+def as_text(events: pa.Table) -> tuple[pa.Array, dict[int, Problem]]:
+    """Each event as JSON, and a problem for each that is too large to stream."""
+    rows = jsontext.objects({ROW: pa.array(np.arange(events.num_rows)), **{n: events[n] for n in events.column_names}})
+    large = np.flatnonzero(flags(pc.greater(pc.binary_length(rows), MAX_EVENT_BYTES)))
+    problem = Problem("", None, f"this event is over {MAX_EVENT_BYTES:,} bytes as JSON, which is too large to stream")
+    return rows, dict.fromkeys(large.tolist(), problem)
+
+
+def log_messages(rows: pa.Array, times: pa.Array, partitions: int, now: int, load: str) -> Iterator[dict[str, Any]]:
+    """Events with the same time go to the same partition.
+
+    Order matters only among such events, so Flink and the archiver, each going by offsets, break ties the same way.
+    `load` is that of the log in which their duplicates were looked for.
+    """
+    chosen = (raw_values(times, np.uint64) * _MIXER >> np.uint64(32)) % np.uint64(partitions)
+    headers = {"format": FORMAT, "entered": str(now), "load": load}
+    for partition in np.unique(chosen).tolist():
+        for array in jsontext.arrays(rows.filter(chosen == partition)):
+            yield {"value": array, "partition": partition, "headers": headers}
+
+
+def read_log(source: Source, messages: Sequence[Any]) -> tuple[pa.Table, pa.Array, set[str]]:
+    """The events in the messages' order, when each passed the gate, and the loads that they were checked against."""
+    headers = [_headers(message) for message in messages]
+    lines = [jsontext.lines_of(message.value()) for message in messages]
+    written = {
+        c.name: pa.list_(pa.float32()) if c.type.size else pa.int64() if c.type == TIMESTAMP else arrow_type(c.type)
+        for c in source.columns
+    }
+    table = jsontext.read_lines(lines, pa.schema(written))
+    events = pa.table({c.name: whole(table[c.name]).cast(arrow_type(c.type)) for c in source.columns})
+    entered = np.repeat([int(header["entered"]) for header in headers], [text.count(b"\n") + 1 for text in lines])
+    return events, pa.array(entered, TIME), {(header["load"] or b"").decode() for header in headers}
+
+
+def push_messages(events: pa.Table) -> Iterator[dict[str, Any]]:
+    """Arrow's stream format, which keeps each value exactly as it was read."""
+    if events.num_rows > 1 and (events.num_rows > _PUSH_ROWS or events.nbytes > _PUSH_BYTES):
+        half = events.num_rows // 2
+        yield from push_messages(events.slice(0, half))
+        yield from push_messages(events.slice(half))
+    elif events.num_rows:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, events.schema) as writer:
+            writer.write_table(events)
+        yield {"value": sink.getvalue().to_pybytes(), "partition": 0, "headers": {"format": FORMAT}}
+
+
+def read_push(message: Any) -> pa.Table:
+    _headers(message)
+    return pa.ipc.open_stream(message.value()).read_all()
+
+
+def _headers(message: Any) -> dict[str, bytes]:
+    headers = dict(message.headers() or ())
+    if headers.get("format") != FORMAT:
+        place = f"the message at offset {message.offset()} of {message.topic()}"
+        raise newer_format(place, (headers.get("format") or b"none").decode(errors="replace"))
+    return headers

@@ -1,0 +1,46 @@
+"""The messages of a source's dead-letter topic."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from featurectl.compiler import times
+from featurectl.errors import newer_format
+from featurectl.kernels.convert import Problem
+
+FORMAT = 1
+_KEPT_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Reject:
+    source: str
+    topic: str
+    partition: int
+    offset: int
+    field: str | None
+    reason: str
+    rejected_at: str
+    message: str
+    """Its start, with any bytes that are not UTF-8 as escapes."""
+
+
+def reject_message(source: str, message: Any, text: bytes, problem: Problem, now: int) -> dict[str, Any]:
+    reject = Reject(
+        source,
+        message.topic(),
+        message.partition(),
+        message.offset(),
+        problem.column or None,
+        str(problem),
+        times.format_time(now),
+        text[:_KEPT_CHARACTERS].decode(errors="backslashreplace"),
+    )
+    return {"value": json.dumps({"format": FORMAT, **asdict(reject)}), "partition": 0}
+
+
+def read_reject(message: Any) -> Reject:
+    fields = json.loads(message.value())
+    if (found := fields.pop("format")) != FORMAT:
+        raise newer_format("a rejected message's record", found)
+    return Reject(**fields)

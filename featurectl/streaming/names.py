@@ -1,0 +1,49 @@
+"""What a project's topics, consumer groups and Flink jobs are called."""
+
+import hashlib
+from dataclasses import dataclass
+
+from featurectl.compiler.plan import Source
+
+
+@dataclass(frozen=True)
+class SourceNames:
+    pushes: str
+    log: str
+    rejects: str
+    gates: str
+    archivers: str
+
+    @property
+    def topics(self) -> list[str]:
+        return [self.pushes, self.log, self.rejects]
+
+
+@dataclass(frozen=True)
+class JobNames:
+    seeds: str
+    tiles: str
+    readers: str
+    """The group under which Flink publishes how far its last checkpoint had read."""
+    writers: str
+
+    @property
+    def topics(self) -> list[str]:
+        return [self.seeds, self.tiles]
+
+
+class Names:
+    def __init__(self, namespace: str) -> None:
+        self.prefix = f"featurectl.{namespace}."
+
+    def of_source(self, source: Source) -> SourceNames:
+        name = source.name if source.name.isascii() else f"x-{hashlib.sha256(source.name.encode()).hexdigest()[:16]}"
+        roles = ("pushes", "log", "rejects", "gates", "archivers")
+        return SourceNames(*(f"{self.prefix}source.{name}.{role}" for role in roles))
+
+    def of_job(self, generation: str) -> JobNames:
+        roles = ("seeds", "tiles", "readers", "writers")
+        return JobNames(*(f"{self.prefix}job.{generation}.{role}" for role in roles))
+
+    def in_flink(self, view: str, generation: str) -> str:
+        return f"{self.prefix}{view}.{generation}"

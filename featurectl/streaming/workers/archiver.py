@@ -1,0 +1,66 @@
+"""The archiver: from a log's topic into its Iceberg table. It also keeps both tidy."""
+
+import threading
+import time
+from contextlib import closing
+from typing import Any
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Source
+from featurectl.offline import compaction
+from featurectl.streaming.archive import COMMIT_BYTES, archive
+from featurectl.streaming.kafka.cluster import Offsets
+from featurectl.streaming.kafka.member import Member, Place, offsets_after
+from featurectl.streaming.stream import Stream
+
+UPKEEP_SECONDS = 600
+_MERGING = compaction.Policy(16 << 20, 50)
+
+
+class Archiver:
+    def __init__(self, stream: Stream, source: Source, name: str | None) -> None:
+        stream.create_topics([source])
+        self._stream, self._source, self._name = stream, source, name
+        self._names = stream.names.of_source(source)
+        self._topic_id, _ = stream.kafka.describe(self._names.log)
+        self._held: list[Any] = []
+        self._archived_before: Offsets = {}
+
+    def run(self, stop: threading.Event) -> None:
+        """It resumes from the offsets in the log's snapshot, never from the group's."""
+        stream, source, names = self._stream, self._source, self._names
+        committed_at, tidied_at = float("-inf"), time.monotonic()
+        with closing(Member(stream.kafka, names.archivers, [names.log], self._name, self._resume)) as member:
+            while not stop.is_set():
+                taken = member.take(0.2)
+                held = self._held = self._held + taken
+                due = time.monotonic() - committed_at >= stream.settings.archive_seconds
+                if held and (due or sum(map(len, held)) > COMMIT_BYTES):
+                    if source not in stream.registry.current().plan.sources:
+                        return  # These may have columns that only the new declaration knows.
+                    committed_at = time.monotonic()
+                    archive(stream, source, self._topic_id, held)
+                    member.publish(offsets_after(held))
+                    self._held = []
+                    compaction.merge_small_files(stream.logs, source, _MERGING)
+                if time.monotonic() - tidied_at > UPKEEP_SECONDS:
+                    tidied_at = time.monotonic()
+                    self.tidy()
+
+    def tidy(self) -> None:
+        """Deletes the files that have been unused for a day, and the messages that nothing will read again."""
+        stream, kafka, names = self._stream, self._stream.kafka, self._names
+        stream.logs.commit(self._source, lambda log: compaction.delete_unused_files(log, times.DAY))
+        # As of the last time, so that nobody who has just opened a snapshot loses what comes after it.
+        done, self._archived_before = self._archived_before, stream.logs.open(self._source).offsets(self._topic_id)
+        for job in stream.jobs.all().values():
+            if job.topic_id == self._topic_id:
+                read = kafka.committed(stream.names.of_job(job.generation).readers, names.log)
+                done = {p: min(offset, read.get(p, job.offsets[p])) for p, offset in done.items()}
+        kafka.trim(names.log, done)
+        kafka.trim(names.pushes, kafka.committed(names.gates, names.pushes))
+
+    def _resume(self, places: list[Place]) -> dict[Place, int]:
+        self._held = []
+        offsets = self._stream.logs.open(self._source).offsets(self._topic_id)
+        return {place: offsets[place[1]] for place in places if place[1] in offsets}

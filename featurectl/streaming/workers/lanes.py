@@ -1,0 +1,75 @@
+"""A worker follows the registry, and keeps one thread, a lane, going for each streaming source or each job."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+from featurectl.compiler.plan import Source
+from featurectl.errors import FeaturectlError
+from featurectl.registry.jobs import Job
+from featurectl.streaming.stream import Stream
+from featurectl.streaming.workers.archiver import Archiver
+from featurectl.streaming.workers.gate import Gate
+from featurectl.streaming.workers.writer import Writer
+
+Role = Literal["gate", "archiver", "writer"]
+_WORKERS: dict[Role, Any] = {"gate": Gate, "archiver": Archiver, "writer": Writer}
+_POLL_SECONDS, _RETRY_SECONDS = 0.2, 1.0
+logger = logging.getLogger("featurectl.worker")
+
+
+class _Lane(threading.Thread):
+    def __init__(self, role: Role, stream: Stream, subject: Source | Job, name: str | None) -> None:
+        about = subject.name if isinstance(subject, Source) else f"{subject.view.name} ({subject.generation})"
+        super().__init__(name=f"{role} of {about}", daemon=True)
+        self._role, self._stream, self._subject, self._member = role, stream, subject, name
+        self.stop = threading.Event()
+
+    def run(self) -> None:
+        """Each role recovers by starting afresh from what is committed, so every failure is handled alike."""
+        logger.info("%s has started", self.name)
+        last = ""
+        while not self.stop.is_set():
+            try:
+                with self._stream.kafka.failures():
+                    _WORKERS[self._role](self._stream, self._subject, self._member).run(self.stop)
+                self.stop.wait(_POLL_SECONDS)
+            except Exception as error:
+                if str(error) != last and not self.stop.is_set():
+                    expected = isinstance(error, FeaturectlError | OSError)
+                    logger.error("%s will try again: %s", self.name, error, exc_info=not expected)
+                last = str(error)
+                self.stop.wait(_RETRY_SECONDS)
+
+
+def work(role: Role, name: str | None, connect: Callable[[], Stream | None], stop: threading.Event) -> None:
+    """Returns once `stop` is set. `connect` gives None while there is nothing to stream."""
+    lanes: dict[tuple[Stream, Source | Job], _Lane] = {}
+    while not stop.is_set():
+        try:
+            stream = connect()
+            wanted = {(stream, subject) for subject in _subjects(role, stream)} if stream else set()
+        except FeaturectlError as error:
+            logger.error("%s", error)
+            stop.wait(5 * _RETRY_SECONDS)
+            continue
+        _end([lanes.pop(key) for key in lanes.keys() - wanted])
+        for key in wanted - lanes.keys():
+            lanes[key] = _Lane(role, *key, name)
+            lanes[key].start()
+        stop.wait(_POLL_SECONDS)
+    _end(lanes.values())
+
+
+def _subjects(role: Role, stream: Stream) -> list[Source | Job]:
+    if role == "writer":
+        return list(stream.jobs.all().values())
+    return [source for source in stream.registry.recent().plan.sources if source.topic]
+
+
+def _end(lanes: Collection[_Lane]) -> None:
+    for lane in lanes:
+        lane.stop.set()
+    for lane in lanes:
+        lane.join(5)
