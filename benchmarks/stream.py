@@ -164,7 +164,7 @@ def against_feast(folder):
 
 def compare(store, folder):
     features = store.get_online_features("s", {"user_id": 0}).schema
-    load(store, 0, 20_000, SECONDS)  # The JVMs compile their hot paths.
+    load(store, 0, 30_000, 60)  # The JVMs compile their hot paths.
     theirs = feast_rate(folder / "feast", store.status().online_store, features)
     print(f"\nStreaming {KEYS:,} Zipf(1.2) keys into 10 features over 3 windows, {SECONDS} s at each rate")
     print(f"  Feast's write_to_online_store, from finished values: {theirs:,.0f} rows/s")

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import hiredis
@@ -13,23 +13,10 @@ import redis
 from featurectl.errors import InputError, StoreError
 from featurectl.online.store import Writes
 
+_Command = tuple[Any, ...]
+_Result = TypeVar("_Result")
 _ROWS_PER_SEND = 500
 _EXPIRE = "for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ARGV[1]) end"
-
-# ARGV: the number of expected keys, their values, then a value and an expiry for each key that is written.
-_SWAP = """
-local checks = tonumber(ARGV[1])
-for i = 1, checks do
-  if (redis.call('GET', KEYS[i]) or '') ~= ARGV[1 + i] then return 0 end
-end
-for i = checks + 1, #KEYS do
-  local value, expiry = ARGV[2 * i - checks], ARGV[2 * i - checks + 1]
-  if value == '' then redis.call('DEL', KEYS[i])
-  elseif expiry == '0' then redis.call('SET', KEYS[i], value)
-  else redis.call('SET', KEYS[i], value, 'PX', expiry) end
-end
-return 1
-"""
 
 
 class RedisStore:
@@ -53,19 +40,26 @@ class RedisStore:
         return [value or b"" for value in self._send([(b"MGET", *keys)])[0]] if keys else []
 
     def write(self, writes: Writes) -> None:
-        # Two commands for many rows: a SET for each would cost more in Python than Redis spends on it.
-        for start in range(0, len(writes.keys), _ROWS_PER_SEND):
-            keys, values = (items[start : start + _ROWS_PER_SEND] for items in (writes.keys, writes.values))
-            commands: list[tuple[Any, ...]] = [(b"MSET", *chain.from_iterable(zip(keys, values, strict=True)))]
-            if writes.expiry:
-                commands.append((b"EVAL", _EXPIRE, len(keys), *keys, _millis(writes)))
+        for commands in _commands(writes):
             self._send(commands)
 
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
-        keys = [*expected, *(key for batch in writes for key in batch.keys)]
-        values = [item for batch in writes for value in batch.values for item in (value, _millis(batch))]
-        self._refuse_eviction(self._send([(b"INFO", b"memory")])[0])
-        return bool(self._send([(b"EVAL", _SWAP, len(keys), *keys, len(expected), *expected.values(), *values)])[0])
+        """A transaction, because a script would have Redis copy and hash every value."""
+        commands = [command for batch in writes for some in _commands(batch) for command in some]
+        watch = [(b"WATCH", *expected), (b"MGET", *expected)] if expected else []
+
+        def attempt(connection: Any) -> bool:
+            info, *watched = _exchange(connection, [(b"INFO", b"memory"), *watch])
+            self._refuse_eviction(info)
+            if watched and [value or b"" for value in watched[1]] != list(expected.values()):
+                _exchange(connection, [(b"UNWATCH",)])
+                return False
+            results = _exchange(connection, [(b"MULTI",), *commands, (b"EXEC",)])[-1]
+            for error in (result for result in results or () if isinstance(result, Exception)):
+                raise error
+            return results is not None
+
+        return self._with_connection(attempt)
 
     def drop(self, prefix: bytes) -> None:
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
@@ -82,31 +76,32 @@ class RedisStore:
     def _new_connection(self) -> Any:
         return self._pool.connection_class(**self._pool.connection_kwargs)
 
-    def _send(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _send(self, commands: Sequence[_Command]) -> list[Any]:
+        return self._with_connection(lambda connection: _exchange(connection, commands))
+
+    def _with_connection(self, work: Callable[[Any], _Result]) -> _Result:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
             try:
-                return self._exchange(self._idle.pop(), commands)
+                return self._lend(self._idle.pop(), work)
             except (IndexError, redis.ConnectionError):
-                # No connection was idle, or the server had closed it. Every command here is safe to repeat.
+                # No connection was idle, or the server had closed it. All work here is safe to repeat.
                 connection = self._new_connection()
-                self._refuse_eviction(self._exchange(connection, [(b"INFO", b"memory")], keep=False)[0])
-                return self._exchange(connection, commands)
+                self._refuse_eviction(_exchange(connection, [(b"INFO", b"memory")])[0])
+                return self._lend(connection, work)
         except redis.RedisError as error:
             hint = "check that Redis is running and has memory to spare, and the setting `online_url`"
             raise StoreError(f"the online store {self.name} failed: {error}", hint) from None
 
-    def _exchange(self, connection: Any, commands: Sequence[tuple[Any, ...]], keep: bool = True) -> list[Any]:
+    def _lend(self, connection: Any, work: Callable[[Any], _Result]) -> _Result:
         try:
-            connection.send_packed_command(list(map(hiredis.pack_command, commands)), check_health=False)
-            replies = [connection.read_response(disable_decoding=True) for _ in commands]
+            result = work(connection)
         except BaseException:
             connection.disconnect()  # Replies may be left unread.
             raise
-        if keep:
-            self._idle.append(connection)
-        return replies
+        self._idle.append(connection)
+        return result
 
     def _refuse_eviction(self, info: bytes) -> None:
         policy = re.search(rb"maxmemory_policy:(\S+)", info)
@@ -118,5 +113,18 @@ class RedisStore:
             )
 
 
-def _millis(writes: Writes) -> int:
-    return (writes.expiry or 0) // 1_000
+def _exchange(connection: Any, commands: Sequence[_Command]) -> list[Any]:
+    connection.send_packed_command(list(map(hiredis.pack_command, commands)), check_health=False)
+    return [connection.read_response(disable_decoding=True) for _ in commands]
+
+
+def _commands(writes: Writes) -> Iterator[list[_Command]]:
+    """A few commands for many rows: a SET for each would cost more in Python than Redis spends on it."""
+    for start in range(0, len(writes.keys), _ROWS_PER_SEND):
+        keys, values = (items[start : start + _ROWS_PER_SEND] for items in (writes.keys, writes.values))
+        commands: list[_Command] = [(b"MSET", *chain.from_iterable(zip(keys, values, strict=True)))]
+        if writes.expiry:
+            commands.append((b"EVAL", _EXPIRE, len(keys), *keys, writes.expiry // 1_000))
+        if not all(values):
+            commands.append((b"DEL", *(key for key, value in zip(keys, values, strict=True) if not value)))
+        yield commands

@@ -83,7 +83,7 @@ def kafka(
     }
     (folder / "kafka.properties").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     logging = [f"-Dorg.slf4j.simpleLogger.{option}" for option in ("defaultLogLevel=warn", "showDateTime=true")]
-    java = [*_JAVA, "-Xmx768m", _QUICK_START, *logging, "-cp", toolchain.kafka_classpath(say)]
+    java = [*_JAVA, "-Xms768m", "-Xmx768m", "-Xmn128m", *logging, "-cp", toolchain.kafka_classpath(say)]
     if not (folder / "kafka" / "meta.properties").exists():
         arguments = ["format", "-t", uuid.uuid4().hex[:22], "-c", "kafka.properties"]
         toolchain.run("preparing Kafka's folder", *java, "kafka.tools.StorageTool", *arguments, cwd=folder)
@@ -132,7 +132,7 @@ def flink(folder: Path, rest: int, rpc: int, heap: int, restore: list[str], say:
         return [*_JAVA, *options, *opens, logging, "-cp", classpath, f"org.apache.flink.runtime.{main}", "-c", "flink"]
 
     manager = command("entrypoint.StandaloneSessionClusterEntrypoint", "-Xmx768m", _QUICK_START)
-    return [
-        Program("jobmanager", manager, restore),
-        Program("taskmanager", command("taskexecutor.TaskManagerRunner", f"-Xmx{heap >> 20}m", f"-Xmn{heap >> 23}m")),
-    ]
+    # A tile that outlives one collection is there to stay, so copying it again and again only lengthens pauses.
+    sizes = [f"-Xms{heap >> 20}m", f"-Xmx{heap >> 20}m", f"-Xmn{heap >> 23}m", "-XX:MaxTenuringThreshold=1"]
+    worker = command("taskexecutor.TaskManagerRunner", *sizes)
+    return [Program("jobmanager", manager, restore), Program("taskmanager", worker)]

@@ -1,6 +1,5 @@
 """The process that starts a stack's programs, starts again any that ends, and stops them all on SIGTERM."""
 
-import json
 import os
 import signal
 import subprocess
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from featurectl.stack.processes import SUPERVISOR, end, entry, log_path, note_path, stack_folder
 from featurectl.stack.programs import WORKERS, Program
-from featurectl.stackfile import write_note
+from featurectl.stackfile import read_note, write_note
 
 STOP_WORKERS = signal.SIGUSR1
+_PROGRAMS = "programs.json"
 _RESTORE = "restore"
 _LOG_BYTES = 50 << 20
 
@@ -22,9 +22,11 @@ _LOG_BYTES = 50 << 20
 def start(root: Path, programs: Sequence[Program], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """In a session of its own, so that it outlives the terminal, and a Ctrl-C there leaves time for a clean stop."""
     log_path(root, SUPERVISOR).parent.mkdir(exist_ok=True)
+    # Not on its command line, where a search for one of the programs would find the supervisor too.
+    write_note(stack_folder(root) / _PROGRAMS, root, {program.name: asdict(program) for program in programs})
     with log_path(root, SUPERVISOR).open("wb") as log:
         return subprocess.Popen(
-            [sys.executable, "-m", __name__, str(root), json.dumps(list(map(asdict, programs)))],
+            [sys.executable, "-m", __name__, str(root)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -35,9 +37,9 @@ def start(root: Path, programs: Sequence[Program], environment: Mapping[str, str
 
 
 class _Supervisor:
-    def __init__(self, root: Path, programs: Sequence[Program]) -> None:
+    def __init__(self, root: Path) -> None:
         self._root = root
-        self._wanted = {program.name: program for program in programs}
+        self._wanted = {name: Program(**p) for name, p in read_note(stack_folder(root) / _PROGRAMS, root).items()}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._noted = {SUPERVISOR: entry(os.getpid(), 0)}
         self._started: dict[str, float] = {}
@@ -88,4 +90,4 @@ class _Supervisor:
 
 
 if __name__ == "__main__":
-    _Supervisor(Path(sys.argv[1]), [Program(**fields) for fields in json.loads(sys.argv[2])]).run()
+    _Supervisor(Path(sys.argv[1])).run()

@@ -1,5 +1,6 @@
 """One member of a consumer group, which reads in batches."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -28,18 +29,25 @@ class Member:
         topics: Sequence[str],
         name: str | None,
         resume: Callable[[list[Place]], Mapping[Place, int]],
+        period: float,
     ) -> None:
         # A member with a name takes its place back at once after a crash, without waiting for its session to end.
         named = {"group.instance.id": name} if name else {}
-        self.consumer = kafka.consumer(group, **named, partition_assignment_strategy="range", heartbeat_interval_ms=500)
-        self._resume = resume
+        # The broker gathers messages for a moment, which costs it far less than answering at each one.
+        gather = {"fetch.min.bytes": 1 << 20, "fetch.wait.max.ms": int(period * 400)}
+        self.consumer = kafka.consumer(
+            group, **named, **gather, partition_assignment_strategy="range", heartbeat_interval_ms=500
+        )
+        self._resume, self._period, self._taken_at = resume, period, time.monotonic()
         self._moved = False
         self._held: list[Any] = []
         self.consumer.subscribe(list(topics), on_assign=self._note_move, on_revoke=self._note_move)
 
-    def take(self, seconds: float) -> list[Any]:
-        """What arrives within that time, in each partition's order."""
-        messages = self._held or self.consumer.consume(_BATCH_MESSAGES, seconds)
+    def take(self) -> list[Any]:
+        """What has arrived by the end of this period, in each partition's order. A busy worker does not wait."""
+        wait = max(0.005, self._taken_at + self._period - time.monotonic())
+        messages = self._held or self.consumer.consume(_BATCH_MESSAGES, wait)
+        self._taken_at = time.monotonic()
         if self._moved:  # The batch may hold messages from partitions that are now another's.
             self.rewind()
             return []

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import TIMESTAMP
 from featurectl.errors import InputError
+from featurectl.kernels.columns import arrow_type, whole
 from featurectl.kernels.convert import Problem, Raw
 from featurectl.offline.readers.jsonl import parse_objects
 from featurectl.settings import Settings
+from featurectl.streaming.messages.jsontext import parse_lines
 
 _FRAMED = b"\0"
 """Opens a message that was written against a schema registry, and no JSON."""
@@ -30,8 +33,12 @@ class Decoder:
                 raise InputError("`schema_registry_url` is set, but its client is not installed", hint) from None
             self._framed = FramedDecoder(settings)
 
-    def columns(self, source: Source, values: Sequence[bytes]) -> tuple[dict[str, Raw], list[int], dict[int, Problem]]:
+    def columns(
+        self, source: Source, values: Sequence[bytes]
+    ) -> tuple[dict[str, Raw], Sequence[int], dict[int, Problem]]:
         """The source's columns, the index of each row's message, and what is wrong with each of the others."""
+        if (table := _in_bulk(source, values)) is not None:
+            return {name: whole(table[name]) for name in table.column_names}, range(len(values)), {}
         records, indexes, problems = parse_objects(values)
         if framed := [index for index in problems if values[index].startswith(_FRAMED)]:
             found = dict(zip(indexes, records, strict=True))
@@ -50,6 +57,29 @@ class Decoder:
             raw = [record.get(name) for record in records]
             columns[name] = _times(raw) if column.type == TIMESTAMP else raw
         return columns, indexes, problems
+
+
+def _in_bulk(source: Source, values: Sequence[bytes]) -> pa.Table | None:
+    """A shortcut for flat objects whose values have their columns' own types. It gives up on anything else."""
+    data = b"\n".join(values)
+    # With one brace in each, at its start, no object can hide beside another or span two messages.
+    starts = np.cumsum(np.fromiter(map(len, values), np.int64, len(values)) + 1)[:-1]
+    if not np.array_equal(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("{")), np.append(0, starts)):
+        return None
+    first = next(iter(parse_objects(values[:1])[0]), {})
+    millis = [c.name for c in source.columns if c.type == TIMESTAMP and not isinstance(first.get(c.name), str)]
+    plain = {"timestamp": pa.string(), "vector": pa.list_(pa.float64())}
+    types = {c.name: plain.get(c.type.kind) or arrow_type(c.type) for c in source.columns}
+    try:
+        data.decode()
+        table = parse_lines(data, pa.schema(types | dict.fromkeys(millis, pa.int64())))
+    except (pa.ArrowInvalid, UnicodeDecodeError):
+        return None
+    for name in millis:
+        if not all(bound is None or _is_time(bound) for bound in pc.min_max(table[name]).as_py().values()):
+            return None
+        table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.timestamp("ms", "UTC")))
+    return table if table.num_rows == len(values) else None
 
 
 def _needs_registry(_: bytes) -> Problem:

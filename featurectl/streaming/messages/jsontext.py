@@ -42,14 +42,18 @@ def lines_of(array: bytes) -> bytes:
     return array[1:-1].replace(_BETWEEN.encode(), b"\n")
 
 
+def parse_lines(data: bytes, schema: pa.Schema) -> pa.Table:
+    return pyarrow.json.read_json(
+        pa.BufferReader(data),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+    )
+
+
 def read_lines(lines: Sequence[bytes], schema: pa.Schema) -> pa.Table:
     data = b"\n".join(lines)
     try:
-        return pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )
+        return parse_lines(data, schema)
     except pa.ArrowInvalid:  # A sum that has overflowed travels as "Infinity" or "NaN", in quotes.
         floats = [field.name for field in schema if arrow.is_floating(field.type)]
         records = [json.loads(line) for line in data.split(b"\n")]

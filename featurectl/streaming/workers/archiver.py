@@ -14,6 +14,7 @@ from featurectl.streaming.kafka.member import Member, Place, offsets_after
 from featurectl.streaming.stream import Stream
 
 UPKEEP_SECONDS = 600
+_BATCH_SECONDS = 0.5
 _MERGING = compaction.Policy(16 << 20, 50)
 
 
@@ -30,9 +31,11 @@ class Archiver:
         """It resumes from the offsets in the log's snapshot, never from the group's."""
         stream, source, names = self._stream, self._source, self._names
         committed_at, tidied_at = float("-inf"), time.monotonic()
-        with closing(Member(stream.kafka, names.archivers, [names.log], self._name, self._resume)) as member:
+        with closing(
+            Member(stream.kafka, names.archivers, [names.log], self._name, self._resume, _BATCH_SECONDS)
+        ) as member:
             while not stop.is_set():
-                taken = member.take(0.2)
+                taken = member.take()
                 held = self._held = self._held + taken
                 due = time.monotonic() - committed_at >= stream.settings.archive_seconds
                 if held and (due or sum(map(len, held)) > COMMIT_BYTES):

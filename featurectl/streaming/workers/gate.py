@@ -24,7 +24,7 @@ from featurectl.streaming.messages.rejects import reject_message
 from featurectl.streaming.stream import Stream
 from featurectl.streaming.workers.duplicates import Duplicates
 
-_BATCH_SECONDS = 0.1
+_BATCH_SECONDS = 0.125
 _Outgoing = Iterator[dict[str, Any]]
 
 
@@ -50,10 +50,11 @@ class Gate:
             self._duplicates = Duplicates(stream, self._source, duck) if places else None
             return offsets
 
-        member = Member(stream.kafka, names.gates, [str(self._source.topic), names.pushes], self._name, resume)
+        topics = [str(self._source.topic), names.pushes]
+        member = Member(stream.kafka, names.gates, topics, self._name, resume, _BATCH_SECONDS)
         with closing(member), connect(stream.workspace) as duck:
             while not stop.is_set():
-                messages, duplicates = member.take(_BATCH_SECONDS), self._duplicates
+                messages, duplicates = member.take(), self._duplicates
                 if not messages or not duplicates:
                     continue
                 if self._source not in stream.registry.current().plan.sources:
@@ -74,9 +75,10 @@ class Gate:
 
     def _outgoing(self, messages: Sequence[Any], duplicates: Duplicates) -> _Outgoing:
         topic = self._names.pushes
-        for push in [message for message in messages if message.topic() == topic]:
+        given = [message for message in messages if message.topic() != topic]
+        for push in [message for message in messages if message.topic() == topic] if len(given) < len(messages) else []:
             yield from self._from_push(push, duplicates)
-        if given := [message for message in messages if message.topic() != topic]:
+        if given:
             values = [message.value() or b"" for message in given]
             columns, indexes, problems = self._decoder.columns(self._source, values)
             yield from self._admit(columns, duplicates, lambda row, found: problems.update({indexes[row]: found}))

@@ -12,7 +12,7 @@ from featurectl.streaming.kafka.member import Member, Place
 from featurectl.streaming.messages.tiles import TileFormat
 from featurectl.streaming.stream import Stream
 
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS = 0.125
 _CHECK_SECONDS = 1.0
 
 
@@ -28,9 +28,10 @@ class Writer:
     def run(self, stop: threading.Event) -> None:
         """Rows and offsets change in one step of the online store, and it resumes from the offsets there."""
         names, checked_at = self._names, time.monotonic()
-        with closing(Member(self._stream.kafka, names.writers, [names.tiles], self._name, self._resume)) as member:
+        member = Member(self._stream.kafka, names.writers, [names.tiles], self._name, self._resume, _BATCH_SECONDS)
+        with closing(member):
             while not stop.is_set():
-                if messages := member.take(_BATCH_SECONDS):
+                if messages := member.take():
                     start = {p: m.offset() for p, m in {m.partition(): m for m in reversed(messages)}.items()}
                     end = {p: m.offset() + 1 for p, m in {m.partition(): m for m in messages}.items()}
                     keys, tiles = self._format.read([message.value() for message in messages])
