@@ -8,7 +8,7 @@ demo: .venv/.demo
 	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
 
 test: lint redis java
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 import redis
 
+from featurectl.stack.ports import free_ports
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(["any"], {})["any"]
 
 
 @contextmanager

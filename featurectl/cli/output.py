@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
+from itertools import count
 from typing import Annotated, Any
 
 import typer
@@ -26,10 +27,34 @@ def plain(value: Any) -> Any:
 
 
 def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    for line in _aligned(rows):
+        print(indent + line)
+
+
+def _aligned(rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
+@contextmanager
+def live_table() -> Iterator[Callable[[str, Iterable[Sequence[object]]], None]]:
+    """Yields a function to call with a title and rows. On a terminal each table takes the place of the last."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console, calls = Console(stderr=True), count()
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+
+        def show(title: str, rows: Iterable[Sequence[object]]) -> None:
+            text = "\n".join(["", title, *_aligned(rows)])
+            if console.is_terminal:
+                live.update(Text(text), refresh=True)
+            elif next(calls) % 8 == 0:
+                note(text)
+
+        yield show
 
 
 def note(text: str) -> None:

@@ -1,13 +1,14 @@
 """Commands that make a project: init and demo."""
 
 import shlex
+import signal
 from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from featurectl.cli.output import Json, note, print_json
+from featurectl.cli.output import Json, live_table, note, print_json
 
 
 def init(
@@ -26,6 +27,7 @@ def init(
 
 def demo(
     folder: Annotated[Path | None, typer.Argument(help="A new folder for the project. Default: flights-demo.")] = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Replay flights through Kafka and Flink.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run the example: a year of New York flights, from files to a training set and an online lookup."""
@@ -33,6 +35,8 @@ def demo(
 
     names = (Path("flights-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
     folder = folder or next(name for name in names if not name.exists())
+    if stream:
+        return _stream_demo(folder, as_json)
     result = run_demo(folder, note)
     if as_json:
         print_json(result)
@@ -41,11 +45,32 @@ def demo(
         print(
             f"The training set has {result.training_rows:,} rows and {result.features} features: {result.training_set}"
         )
-        verdict = f"{result.mismatches:,} DIFFER" if result.mismatches else "all agree"
-        print(f"Online and offline at {result.instant}: {result.compared:,} values compared, {verdict}.")
+        _print_verdict(result.instant, result.compared, result.mismatches)
         _print_next(folder, NEXT_STEPS)
     if result.mismatches:
         raise typer.Exit(1)
+    return None
+
+
+def _stream_demo(folder: Path, as_json: bool) -> None:
+    from featurectl.demo.replay import NEXT_STEPS, run_replay
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the services are stopped.
+    with live_table() as show:
+        result = run_replay(folder, note, show)
+    if as_json:
+        print_json(result)
+    else:
+        print(f"\nReplayed {result.replayed:,} flights through Kafka, on top of {result.history:,} from a file.")
+        _print_verdict(result.instant, result.compared, result.mismatches)
+        _print_next(folder, NEXT_STEPS)
+    if result.mismatches:
+        raise typer.Exit(1)
+
+
+def _print_verdict(instant: str, compared: int, mismatches: int) -> None:
+    verdict = f"{mismatches:,} DIFFER" if mismatches else "all agree"
+    print(f"Online and offline at {instant}: {compared:,} values compared, {verdict}.")
 
 
 def _print_next(folder: Path, steps: list[str]) -> None:

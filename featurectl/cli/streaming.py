@@ -1,5 +1,6 @@
 """Commands about the stream: up, down, worker, rejects and gc."""
 
+import gc as collector
 import logging
 import signal
 import threading
@@ -78,6 +79,9 @@ def worker(
         raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")
     if name and not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):
         raise typer.BadParameter("use letters, digits, dots, dashes and underscores", param_hint="--name")
+    # A batch is tens of thousands of short-lived objects. At its defaults, the collector takes half of the time.
+    collector.freeze()
+    collector.set_threshold(200_000)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     work(role.value, name, lambda: project.stream(project.registry.recent().namespace), _stop_on_signal())

@@ -20,7 +20,7 @@ def collect(project: Project) -> Collected:
     stream = project.stream(applied.namespace)
     generations, views = project.generations(applied.namespace), applied.plan.views
     collected = Collected(generations.collect(views))
-    if stream and (stream.jobs.all() or any(source.topic for source in applied.plan.sources)):
+    if stream and (stream.jobs.all() or stream.settings.flink_url):
         from featurectl.streaming.jobs import Jobs
 
         streamed = [view for view in views if applied.plan.source(view.source).topic]

@@ -74,6 +74,10 @@ def down(workspace: Workspace, say: Say) -> bool:
     return was_up or stopped
 
 
+def require_programs(redis: bool = True, kafka: bool = True) -> None:
+    toolchain.require([*["redis-server"] * redis, *toolchain.kafka_needs() * kafka, *toolchain.flink_needs()])
+
+
 def is_running(root: Path) -> bool:
     found = processes(root).get(SUPERVISOR)
     return bool(found and found.running)
@@ -83,7 +87,7 @@ def _programs(workspace: Workspace, say: Say) -> tuple[list[Program], dict[str, 
     """Whatever the project's own settings name is used instead of being started."""
     root, folder, own = workspace.root, workspace.folder("stack"), workspace.own_settings
     with_redis, with_kafka = "online_url" not in own.model_fields_set, not own.kafka_servers
-    toolchain.require([*["redis-server"] * with_redis, *toolchain.kafka_needs() * with_kafka, *toolchain.flink_needs()])
+    require_programs(with_redis, with_kafka)
     # The same as last time if they are free, so that producers need no new address.
     ports = free_ports(("redis", "kafka", "controller", "flink", "rpc"), read_note(folder / "ports.json", root))
     write_note(folder / "ports.json", root, ports)

@@ -15,14 +15,12 @@ _SICK_SECONDS = 30
 def reach(
     stream: Stream, plan: Plan, views: Sequence[View], announce: Callable[[str], None], *, rebuild: bool, verify: bool
 ) -> list[Materialized]:
-    """Gives a new job to each view that lacks a sound one. With `verify`, it also waits for what has been sent."""
+    """Gives a new job to each view that lacks a sound one. With `verify`, it waits for those that it keeps."""
     if not views:
         return []
     jobs = Jobs(stream)
     kept = {} if rebuild else jobs.serving(plan, views)
     if verify:
-        for name in dict.fromkeys(view.source for view in views):
-            catchup.for_gate(stream, plan.source(name))
         for name, job in list(kept.items()):
             try:
                 catchup.for_job(stream, jobs.cluster, job, _SICK_SECONDS)
@@ -30,6 +28,13 @@ def reach(
                 del kept[name]
     built = jobs.replace(plan, [view for view in views if view.name not in kept], announce)
     return [Materialized(view.name, built.get(view.name, 0), view.name in built, None) for view in views]
+
+
+def flush(stream: Stream, source: Source) -> None:
+    """Gets what has been sent so far into the log, unless the gate is down or far behind."""
+    stream.create_topics([source])
+    catchup.for_gate(stream, source)
+    drain(stream, stream.registry.current().plan.source(source.name))
 
 
 def settle(stream: Stream, old: Plan, new: Plan) -> None:

@@ -11,8 +11,7 @@ from featurectl.lifecycle import garbage, streams
 from featurectl.lifecycle.materialize import Goal, Materialized, Materializer
 from featurectl.lifecycle.project import Project
 from featurectl.offline import compaction, intake
-from featurectl.streaming import catchup, pushes
-from featurectl.streaming.archive import drain
+from featurectl.streaming import pushes
 
 
 def materialize(
@@ -39,6 +38,8 @@ def materialize(
         reports = Materializer(project.workspace, project.logs, generations, plan, announce).reach(goals)
         if stream and streaming:
             stream.create_topics(streaming)
+            for one in streaming if verify else ():
+                streams.flush(stream, one)
             reports += streams.reach(stream, plan, streamed, announce, rebuild=rebuild, verify=verify)
             streams.await_gates(stream, streaming)
         if source is None or (streaming and any(report.rebuilt for report in reports)):
@@ -59,10 +60,7 @@ def ingest(
     applied = project.applied()
     declared, stream = applied.plan.source(source), project.stream(applied.namespace)
     if stream and declared.topic:
-        # What was sent before comes before in the log.
-        stream.create_topics([declared])
-        catchup.for_gate(stream, declared)
-        drain(stream, project.applied().plan.source(source))
+        streams.flush(stream, declared)  # What was sent before comes before in the log.
     result = intake.ingest(project.workspace, project.logs, applied.plan, declared, paths, options, progress)
     if declared.topic and project.stream(applied.namespace):
         _put_online(project, source)

@@ -21,7 +21,7 @@ def push(stream: Stream, plan: Plan, source: Source, events: Any) -> intake.Inge
     try:
         with stream.kafka.failures():
             if len(messages) > 1:
-                producer = stream.kafka.transactional_producer(f"{names.pushes}.{uuid.uuid4()}")
+                producer = stream.kafka.transactional_producer(f"{names.pushes}.{uuid.uuid4()}", 5 * TIMEOUT)
                 producer.begin_transaction()
                 send(producer, messages)
                 producer.commit_transaction(3 * TIMEOUT)

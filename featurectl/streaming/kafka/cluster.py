@@ -4,8 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from confluent_kafka import (
     Consumer,
@@ -27,7 +26,8 @@ TIMEOUT = 10
 """Seconds that a request may take. A transaction that a killed process left open is aborted after as long."""
 Offsets = dict[int, int]
 """By partition. One that is left out is 0."""
-_Answer = TypeVar("_Answer")
+_WAIT = {"request_timeout": TIMEOUT}
+_ADMIN_IDLE_SECONDS = 1
 _PASSING = (
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
@@ -45,6 +45,7 @@ class Kafka:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._trouble = ""
+        self._last_admin: tuple[Any, float] = None, float("-inf")
 
     def producer(self, **options: object) -> Any:
         defaults = {
@@ -57,9 +58,9 @@ class Kafka:
         }
         return self._client(Producer, defaults, options)
 
-    def transactional_producer(self, name: str) -> Any:
+    def transactional_producer(self, name: str, seconds: int = TIMEOUT) -> Any:
         """Taking the name aborts whatever its last holder left open."""
-        producer = self.producer(transactional_id=name, transaction_timeout_ms=TIMEOUT * 1_000)
+        producer = self.producer(transactional_id=name, transaction_timeout_ms=seconds * 1_000)
         producer.init_transactions(3 * TIMEOUT)
         return producer
 
@@ -78,8 +79,6 @@ class Kafka:
         try:
             yield
         except KafkaException as error:
-            if "_admin" in vars(self):
-                self._admin.poll(0)
             cause = error.args[0].str() if isinstance(error.args[0], KafkaError) else str(error)
             raise self.failed(f"{cause} ({self._trouble})" if self._trouble else cause) from None
 
@@ -105,27 +104,25 @@ class Kafka:
             if name not in existing
         ]
         if wanted:
-            self._results(self._admin.create_topics(wanted, request_timeout=TIMEOUT), KafkaError.TOPIC_ALREADY_EXISTS)
+            self._ask(lambda admin: admin.create_topics(wanted, **_WAIT), KafkaError.TOPIC_ALREADY_EXISTS)
             deadline = time.monotonic() + TIMEOUT
             while not all(map(self.topics().get, topics)) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
     def delete(self, topics: Sequence[str], groups: Sequence[str] = ()) -> None:
         if topics:
-            futures = self._admin.delete_topics(list(topics), request_timeout=TIMEOUT)
-            self._results(futures, KafkaError.UNKNOWN_TOPIC_OR_PART)
+            self._ask(lambda admin: admin.delete_topics(list(topics), **_WAIT), KafkaError.UNKNOWN_TOPIC_OR_PART)
         if groups:
-            futures = self._admin.delete_consumer_groups(list(groups), request_timeout=TIMEOUT)
-            self._results(futures, KafkaError.GROUP_ID_NOT_FOUND, KafkaError.NON_EMPTY_GROUP)
+            harmless = KafkaError.GROUP_ID_NOT_FOUND, KafkaError.NON_EMPTY_GROUP
+            self._ask(lambda admin: admin.delete_consumer_groups(list(groups), **_WAIT), *harmless)
 
     def trim(self, topic: str, before: Offsets) -> None:
-        if before:
-            partitions = [TopicPartition(topic, *item) for item in before.items()]
-            self._results(self._admin.delete_records(partitions, request_timeout=TIMEOUT))
+        if partitions := [TopicPartition(topic, *item) for item in before.items()]:
+            self._ask(lambda admin: admin.delete_records(partitions, **_WAIT))
 
     def describe(self, topic: str) -> tuple[str, int]:
         """Its id, which tells it from an earlier topic of the same name, and its number of partitions."""
-        [found] = self._results(self._admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT))
+        found = self._ask(lambda admin: admin.describe_topics(TopicCollection([topic]), **_WAIT))[topic]
         return str(found.topic_id), len(found.partitions)
 
     def beginnings(self, topic: str) -> Offsets:
@@ -136,13 +133,13 @@ class Kafka:
         return self._offsets(topic, OffsetSpec.latest())
 
     def committed(self, group: str, topic: str) -> Offsets:
-        ask, request = self._admin.list_consumer_group_offsets, [ConsumerGroupTopicPartitions(group)]
-        found = self._patiently(lambda: ask(request, request_timeout=TIMEOUT)[group].result())
+        request = [ConsumerGroupTopicPartitions(group)]
+        found = self._ask(lambda admin: admin.list_consumer_group_offsets(request, **_WAIT))[group]
         return {p.partition: p.offset for p in found.topic_partitions if p.topic == topic and p.offset >= 0}
 
     def members(self, group: str) -> int:
-        futures = self._admin.describe_consumer_groups([group], request_timeout=TIMEOUT)
-        return sum(len(found.members) for found in self._results(futures, KafkaError.GROUP_ID_NOT_FOUND))
+        found = self._ask(lambda admin: admin.describe_consumer_groups([group], **_WAIT), KafkaError.GROUP_ID_NOT_FOUND)
+        return len(found[group].members) if found else 0
 
     def read(self, topic: str, start: Offsets, end: Offsets) -> Iterator[Any]:
         """The committed messages in that range. It waits for the transactions that are open within it."""
@@ -173,48 +170,41 @@ class Kafka:
         return min((first.timestamp()[1] / 1_000 for first in firsts if first is not None), default=None)
 
     def _metadata(self, timeout: float) -> Any:
-        with self.failures():
-            found = self._admin.list_topics(timeout=timeout)
-        self._admin.poll(0)
-        self._trouble = ""
-        return found
+        with self._admin() as admin:
+            return admin.list_topics(timeout=timeout)
 
     def _offsets(self, topic: str, which: Any) -> Offsets:
         asked = {TopicPartition(topic, partition): which for partition in range(self.describe(topic)[1])}
+        level = IsolationLevel.READ_UNCOMMITTED
+        found = self._ask(lambda admin: admin.list_offsets(asked, isolation_level=level, **_WAIT))
+        return {where.partition: answer.offset for where, answer in found.items()}
 
-        def ask() -> Offsets:
-            level = IsolationLevel.READ_UNCOMMITTED
-            futures = self._admin.list_offsets(asked, isolation_level=level, request_timeout=TIMEOUT)
-            return {where.partition: future.result().offset for where, future in futures.items()}
-
-        return self._patiently(ask)
-
-    def _patiently(self, ask: Callable[[], _Answer]) -> _Answer:
-        """A partition or a group that has just been made or moved has no leader for a moment."""
+    def _ask(self, request: Callable[[Any], Mapping[Any, Any]], *harmless: int) -> dict[Any, Any]:
+        """The answers, less those that are harmless errors."""
         deadline = time.monotonic() + TIMEOUT
-        with self.failures():
-            while True:
-                try:
-                    return ask()
-                except KafkaException as error:
-                    if error.args[0].code() not in _PASSING or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.1)
+        while True:
+            with self._admin() as admin:
+                futures = request(admin)
+                errors = [e for f in futures.values() if (e := f.exception()) and e.args[0].code() not in harmless]
+                if not errors:
+                    return {name: future.result() for name, future in futures.items() if not future.exception()}
+                # A partition or a group that has just been made or moved has no leader for a moment.
+                if errors[0].args[0].code() not in _PASSING or time.monotonic() > deadline:
+                    raise errors[0]
+            time.sleep(0.1)
 
-    @cached_property
-    def _admin(self) -> Any:
-        return self._client(AdminClient, {}, {"allow.auto.create.topics": False})
-
-    def _results(self, futures: Mapping[Any, Any], *harmless: int) -> list[Any]:
-        results = []
+    @contextmanager
+    def _admin(self) -> Iterator[Any]:
+        """Kept only while it is busy: once a broker has restarted, an old one's requests about groups time out."""
+        admin, used_at = self._last_admin
+        if time.monotonic() - used_at > _ADMIN_IDLE_SECONDS:
+            admin = self._client(AdminClient, {}, {"allow.auto.create.topics": False})
         with self.failures():
-            for future in futures.values():
-                try:
-                    results.append(future.result())
-                except KafkaException as error:
-                    if error.args[0].code() not in harmless:
-                        raise
-        return results
+            try:
+                yield admin
+            finally:
+                admin.poll(0)
+        self._last_admin, self._trouble = (admin, time.monotonic()), ""
 
     def _client(self, kind: Any, defaults: Mapping[str, object], needed: Mapping[str, object]) -> Any:
         """The user's options override `defaults`, but not `needed`."""

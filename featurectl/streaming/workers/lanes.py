@@ -1,6 +1,5 @@
 """A worker follows the registry, and keeps one thread, a lane, going for each streaming source or each job."""
 
-import gc
 import logging
 import threading
 from collections.abc import Callable, Collection
@@ -46,9 +45,6 @@ class _Lane(threading.Thread):
 
 def work(role: Role, name: str | None, connect: Callable[[], Stream | None], stop: threading.Event) -> None:
     """Returns once `stop` is set. `connect` gives None while there is nothing to stream."""
-    # A batch is tens of thousands of short-lived objects. At the default, the collector takes half of the time.
-    gc.freeze()
-    gc.set_threshold(200_000)
     lanes: dict[tuple[Stream, Source | Job], _Lane] = {}
     while not stop.is_set():
         try:

@@ -1,0 +1,141 @@
+"""Real services for the streaming tests. `featurectl up` runs one set, which the projects here use by its addresses."""
+
+import json
+import threading
+import uuid
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from featurectl import FeatureStore
+from featurectl.lifecycle.project import Project
+from featurectl.settings import Settings
+from featurectl.streaming.kafka.cluster import Kafka
+from featurectl.streaming.workers.lanes import work
+from tests.conftest import SOURCE, run, values, write_project
+from tests.services import wait_until
+
+ROLES = ("gate", "archiver", "writer")
+STREAMED = SOURCE.replace("source events", 'source events from kafka "events"')
+SECONDS = 120
+# These tests take turns in one process, so that they start the services once.
+shares_services = pytest.mark.xdist_group("services")
+
+
+@contextmanager
+def stack(folder):
+    """Yields what `up` reports."""
+    try:
+        yield json.loads(run(folder, "up", "--detach", "--json").stdout)
+    finally:
+        run(folder, "down")
+
+
+@pytest.fixture(scope="package")
+def services(tmp_path_factory):
+    with stack(write_project(tmp_path_factory.mktemp("host"), SOURCE)) as up:
+        yield {
+            "kafka_servers": up["kafka"]["bootstrap_servers"],
+            "flink_url": up["flink"]["url"],
+            "online_url": up["online_store"],
+        }
+
+
+def message(k, seconds, x=None, **more):
+    return {"k": k, "t": round(seconds * 1_000), "x": x, **more}
+
+
+def served(store, keys, at=None):
+    return values(store.get_online_features("s", {"k": keys}, at))
+
+
+def eventually(read, expected):
+    try:
+        wait_until(lambda: read() == expected, "a value", SECONDS)
+    except TimeoutError:
+        assert read() == expected
+
+
+def toml(settings):
+    def text(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f'"{name}" = {text(item)}' for name, item in value.items()) + "}"
+        return json.dumps(value)
+
+    return "".join(f"{name} = {text(value)}\n" for name, value in settings.items())
+
+
+class Streaming:
+    """A project with a topic of its own, in place of `events`, and with its workers in threads."""
+
+    def __init__(self, folder, settings):
+        self.folder, self.topic, self._stack = folder, f"events-{uuid.uuid4()}", ExitStack()
+        self.kafka = Kafka(Settings(**settings))
+        self.kafka.create({self.topic: (3, {})})
+        self._producer = self.kafka.producer()
+        folder.mkdir(exist_ok=True)
+        (folder / "featurectl.toml").write_text(toml({"archive_seconds": 0.3, **settings}))
+        self.store, self.project = FeatureStore(folder), Project(folder)
+
+    def write(self, text):
+        write_project(self.folder, text.replace('kafka "events"', f'kafka "{self.topic}"'))
+
+    def apply(self, text):
+        self.write(text)
+        return self.store.apply()
+
+    @property
+    def stream(self):
+        return self.project.stream(self.project.registry.current().namespace)
+
+    @property
+    def source(self):
+        return self.project.applied().plan.source("events")
+
+    @contextmanager
+    def working(self, *roles):
+        stop = threading.Event()
+        threads = [threading.Thread(target=work, args=(role, None, lambda: self.stream, stop)) for role in roles]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+
+    def start(self, *roles):
+        self._stack.enter_context(self.working(*roles))
+
+    def send(self, *messages, partition=0):
+        for one in messages:
+            self._producer.produce(self.topic, json.dumps(one) if isinstance(one, dict) else one, partition=partition)
+        assert self._producer.flush(30) == 0
+
+    def logged(self):
+        return self.project.logs.open(self.source).events
+
+    def generations(self):
+        return {view.name: view.generation for view in self.store.status().views}
+
+    def close(self):
+        self._stack.close()
+        if self.stream and self.stream.jobs.all():
+            self.apply(SOURCE)  # Frees Flink of its jobs.
+        self.store.close()
+        self.project.close()
+
+
+@pytest.fixture
+def streaming(services, folder):
+    made = []
+
+    def make(*roles, **settings):
+        made.append(Streaming(folder, services | settings))
+        made[-1].start(*roles)
+        return made[-1]
+
+    yield make
+    for project in made:
+        project.close()

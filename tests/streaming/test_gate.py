@@ -1,0 +1,125 @@
+"""The Kafka gate and the archiver put each event in the log once. These sources have no views, so no jobs."""
+
+import json
+import time
+
+import pyarrow.parquet as pq
+
+from featurectl.offline.log import Range
+from featurectl.streaming import catchup
+from featurectl.streaming.archive import archive
+from featurectl.streaming.workers import duplicates
+from featurectl.streaming.workers.archiver import Archiver
+from tests.conftest import event
+from tests.streaming.conftest import STREAMED, eventually, message, shares_services
+
+pytestmark = shares_services
+
+
+def column(live, name):
+    """In the log's order."""
+    log = live.project.logs.open(live.source)
+    rows = [row for file in log.files(Range()) for row in pq.read_table(log.path(file)).to_pylist()]
+    return [row.get(name) for row in sorted(rows, key=lambda row: row["__position"])]
+
+
+def gated(live):
+    assert catchup.for_gate(live.stream, live.source)
+
+
+def test_ids_that_have_left_memory_are_looked_up_in_the_log(streaming, monkeypatch):
+    monkeypatch.setattr(duplicates, "CHUNK_IDS", 5)
+    monkeypatch.setattr(duplicates, "KEPT_CHUNKS", 1)
+    looked_up, in_log = [], duplicates.gate.in_log
+    monkeypatch.setattr(duplicates.gate, "in_log", lambda *args: looked_up.append(1) or in_log(*args))
+    live = streaming("gate", "archiver")
+    live.apply(STREAMED)
+    for start in range(0, 40, 10):
+        live.send(*(message("a", n, n, id=f"e{n}") for n in range(start, start + 10)))
+        eventually(live.logged, start + 10)
+    assert not looked_up
+    live.send(*(message("a", n, -1, id=f"e{n}") for n in range(40)), message("a", 3, 40, id="late"), partition=1)
+    eventually(live.logged, 41)
+    assert sorted(column(live, "x")) == list(range(41))
+    assert looked_up
+
+
+def test_a_new_gate_knows_the_events_that_are_not_archived_yet(streaming):
+    live = streaming()
+    live.apply(STREAMED)
+    for x in (1, 2):
+        with live.working("gate"):
+            live.send(message("a", 1, x, id="same"), message("a", 1, 10 * x), message("a", 2 + x, 100 * x, id="same"))
+            gated(live)
+    live.start("archiver")
+    eventually(lambda: sorted(column(live, "x")), [1, 10, 20, 100, 200])
+
+
+def test_an_event_that_races_its_twin_in_a_file_is_logged_once(streaming, monkeypatch):
+    live = streaming("gate")
+    live.apply(STREAMED)
+    live.send(message("a", 1, 1, id="early"), message("a", 2, 2, id="other"))
+    gated(live)
+    # As if those two had passed the gate while the file was being read.
+    monkeypatch.setattr("featurectl.lifecycle.streams.flush", lambda *_: None)
+    rows = [event("a", 1, 3, id="early"), event("a", 5, 4, id="later")]
+    (live.folder / "f.jsonl").write_text("\n".join(json.dumps(row, default=str) for row in rows))
+    live.store.ingest("events", live.folder / "f.jsonl")
+    live.send(message("a", 5, 5, id="later"), message("a", 6, 6, id="last"))
+    gated(live)
+    topic = live.stream.names.of_source(live.source).log
+    assert sum(len(json.loads(m.value())) for m in live.kafka.read(topic, {}, live.kafka.ends(topic))) == 3
+    live.start("archiver")
+    eventually(lambda: sorted(column(live, "x")), [2, 3, 4, 6])
+
+
+def test_offsets_are_committed_with_the_events_so_a_replay_adds_nothing(streaming):
+    live = streaming("gate")
+    live.apply(STREAMED)
+    live.send(*(message("a", n) for n in range(50)))
+    gated(live)
+    topic = live.stream.names.of_source(live.source).log
+    messages, (topic_id, _) = list(live.kafka.read(topic, {}, live.kafka.ends(topic))), live.kafka.describe(topic)
+    for some in (messages[:1], messages, messages):
+        archive(live.stream, live.source, topic_id, some)
+    snapshot = live.project.logs.open(live.source)._table.current_snapshot()
+    reached = {str(m.partition()): m.offset() + 1 for m in messages}
+    assert (live.logged(), json.loads(snapshot.summary["featurectl.offsets"])) == (50, {topic_id: reached})
+
+
+def test_upkeep_is_safe_beside_archivers(streaming):
+    live = streaming("gate", "archiver", "archiver", archive_seconds=0.01)
+    live.apply(STREAMED)
+    tidier, merged = Archiver(live.stream, live.source, None), 0
+    for n in range(0, 300, 20):
+        live.send(*(message("a", n + i, n + i) for i in range(20)), partition=n % 3)
+        time.sleep(0.2)
+        merged += live.store.compact(grace="1h")[0].files_merged_away
+        tidier.tidy()
+    eventually(live.logged, 300)
+    tidier.tidy()
+    tidier.tidy()
+    assert sorted(column(live, "x")) == list(range(300))
+    topic = live.stream.names.of_source(live.source).log
+    assert merged
+    assert list(live.kafka.read(topic, {}, live.kafka.ends(topic))) == []
+
+
+def test_a_new_column_is_kept_from_the_first_event_after_apply(streaming):
+    live = streaming("gate", "archiver")
+    live.apply(STREAMED)
+    live.send(message("a", 1, city="Oslo"))
+    eventually(live.logged, 1)
+    live.apply(STREAMED.replace("n: int", "n: int  city: string"))
+    live.send(message("a", 2, city="Lima"))
+    eventually(lambda: column(live, "city"), [None, "Lima"])
+
+
+def test_rejects_are_listed_from_the_latest(streaming):
+    live = streaming("gate")
+    live.apply(STREAMED)
+    live.send(None, b"\0\0\0\0\1", *(message("a", n, "many") for n in range(30)))
+    eventually(lambda: len(live.store.rejects()), 32)
+    assert [reject.offset for reject in live.store.rejects(limit=3)] == [29, 30, 31]
+    assert "schema_registry_url" in live.store.rejects()[1].reason
+    assert live.store.status().sources[0].stream.has_rejects

@@ -1,0 +1,91 @@
+"""Reading and writing messages, which takes no services."""
+
+import json
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from featurectl import InputError, StoreError
+from featurectl.compiler.binder import compile_files
+from featurectl.dsl.diagnostics import File
+from featurectl.offline.gate import validate
+from featurectl.settings import Settings, load_settings
+from featurectl.streaming.messages import incoming
+from featurectl.streaming.messages.tiles import TileFormat
+from tests import scenarios
+from tests.conftest import definitions
+
+SOURCE = compile_files([File("f.feat", scenarios.SOURCE)]).sources[0]
+NOW = 2_000_000_000_000_000
+OWN = {
+    "t": st.integers(-(10**12), 10**12) | st.sampled_from(["2024-01-31T12:00:00.5+01:00", "2024-01-31"]),
+    "k": st.text(max_size=3),
+    "j": st.integers(-(2**63), 2**63 - 1),
+    "x": st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(2**70), 2**70),
+    "b": st.booleans(),
+    "e": st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2),
+}
+ANY = st.none() | st.one_of(*OWN.values()) | st.floats() | st.sampled_from(["soon", "5", 10**30, [], [None, 1], {}])
+ODD = [b"", b" ", b"{", b"}", b"{}{}", b'{"k":', b"null", b'{"t":1} 2', b'{"t":1,"t":2}', b'{"t":1,"k":"\xff"}']
+ODD += [b'{"t":1,"k":"\\ud800"}', b'{"t":1}\n', b'{\n"t":1}', b'{"t":1,"x":1e999}', b'{"t":1,"z":tru}', b'{"t":01}']
+MESSAGES = st.one_of(
+    st.fixed_dictionaries({}, optional=OWN).map(json.dumps).map(str.encode),
+    st.dictionaries(st.sampled_from([*OWN, "other"]), ANY, max_size=2).map(lambda d: json.dumps({"t": 1} | d).encode()),
+    st.sampled_from(ODD),
+)
+
+
+def decode(values):
+    columns, indexes, problems = incoming.Decoder(Settings()).columns(SOURCE, values)
+    table, invalid = validate(SOURCE, columns, NOW)
+    return table, {index: problem.column for index, problem in problems.items()} | {
+        indexes[row]: problem.column for row, problem in invalid.items()
+    }
+
+
+@given(st.lists(MESSAGES, min_size=1, max_size=3))
+def test_the_bulk_reader_agrees_with_the_plain_one(values):
+    assert decode(values) == plainly(values)
+
+
+@pytest.mark.parametrize("odd", ODD)
+def test_an_odd_message_does_not_touch_its_neighbours(odd):
+    values = [b'{"t":1}', odd, b'{"t":2}']
+    assert decode(values) == plainly(values)
+
+
+def plainly(values):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(incoming, "_in_bulk", lambda *_: None)
+        return decode(values)
+
+
+@pytest.mark.parametrize(
+    ("time", "micros"), [(3, 3_000), (-1, -1_000), (1.5, 1_500), (1_700_000_000_123, 1_700_000_000_123_000)]
+)
+def test_a_number_is_epoch_milliseconds(time, micros):
+    assert decode([json.dumps({"t": time}).encode()])[0]["t"].cast(pa.int64()).to_pylist() == [micros]
+
+
+def test_tiles_of_another_format_or_generation_are_refused():
+    view = compile_files([File("f.feat", definitions("c = count()"))]).view("v")
+    tile = {"format": 1, "generation": "g", "series": 0, "k0": "a", "tile_start": 0, "events": 1, "newest": 5}
+    keys, tiles = TileFormat(view, "g").read([json.dumps(tile | {"events": n}).encode() for n in (2, 3, 1)])
+    assert (keys, tiles.slots.tolist()) == (["a"], [0, 3])
+    for change, message in (({"format": 2}, "format version 2"), ({"generation": "h"}, "another generation")):
+        with pytest.raises(StoreError, match=message):
+            TileFormat(view, "g").read([json.dumps(tile | change).encode()])
+
+
+def test_options_come_from_the_file_and_the_environment(tmp_path, monkeypatch):
+    (tmp_path / "featurectl.toml").write_text('[kafka_options]\nsasl.username = "u"\n"linger.ms" = 5\na.b = true')
+    monkeypatch.setenv("FEATURECTL_KAFKA_OPTIONS", '{"sasl.password": "hush"}')
+    settings = load_settings(tmp_path)
+    assert settings.kafka_options == {"sasl.username": "u", "linger.ms": "5", "a.b": "true", "sasl.password": "hush"}
+    assert "hush" not in repr(settings) + settings.redact("it said hush")
+    monkeypatch.setenv("FEATURECTL_KAFKA_OPTIONS", "sasl.password=hush")
+    with pytest.raises(InputError, match="as JSON") as caught:
+        load_settings(tmp_path)
+    assert "hush" not in str(caught.value)

@@ -1,0 +1,103 @@
+"""Avro and Protobuf, as confluent-kafka's serializers write them. A small server stands in for the registry."""
+
+import json
+import re
+import threading
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, timestamp_pb2
+
+from tests.services import wait_until
+from tests.streaming.conftest import STREAMED, eventually, message, shares_services
+from tests.streaming.test_gate import column
+
+pytestmark = shares_services
+WHEN = datetime(2024, 1, 31, 12, 0, 0, 123_000, UTC)
+AVRO = {
+    "type": "record",
+    "name": "Event",
+    "fields": [
+        {"name": "k", "type": "string"},
+        {"name": "x", "type": ["null", "double"]},
+        {"name": "t", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+    ],
+}
+PROTO = """
+name: "events.proto" package: "shop" syntax: "proto3" dependency: "google/protobuf/timestamp.proto"
+message_type { name: "Unused" }
+message_type {
+  name: "Event"
+  field { name: "k" number: 1 type: TYPE_STRING }
+  field { name: "n" number: 2 type: TYPE_INT64 }
+  field { name: "t" number: 3 type: TYPE_MESSAGE type_name: ".google.protobuf.Timestamp" }
+  field { name: "x" number: 4 type: TYPE_DOUBLE oneof_index: 0 proto3_optional: true }
+  oneof_decl { name: "_x" }
+}
+"""
+
+
+class Registry(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.schemas.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.reply(200, {"id": len(self.server.schemas), "version": 1, **self.server.schemas[-1]})
+
+    def do_GET(self):
+        asked = re.match(r"/schemas/ids/(\d+)", self.path)
+        if self.server.failing:
+            self.server.refused += 1
+            self.reply(500, {"error_code": 50001, "message": "down"})
+        elif asked and 0 < int(asked[1]) <= len(self.server.schemas):
+            self.reply(200, self.server.schemas[int(asked[1]) - 1])
+        else:
+            self.reply(404, {"error_code": 40403, "message": "not found"})
+
+    def reply(self, code, body):
+        self.send_response(code)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def registry():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
+        server.schemas, server.failing, server.refused = [], False, 0
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def event_class():
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(timestamp_pb2.DESCRIPTOR.serialized_pb)
+    pool.Add(text_format.Parse(PROTO, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("shop.Event"))
+
+
+def test_avro_protobuf_and_json_share_a_topic_and_a_registry_outage_loses_nothing(streaming, registry):
+    url = f"http://127.0.0.1:{registry.server_port}"
+    live = streaming("gate", "archiver", schema_registry_url=url, partitions=1)
+    live.apply(STREAMED)
+    client, context = SchemaRegistryClient({"url": url}), SerializationContext(live.topic, MessageField.VALUE)
+    avro = AvroSerializer(client, json.dumps(AVRO))({"k": "avro", "x": 1.5, "t": WHEN}, context)
+    kind = event_class()
+    protobuf = ProtobufSerializer(kind, client)(kind(k="protobuf", t=WHEN), context)
+
+    registry.failing = True
+    live.send(avro, avro[:8], protobuf, protobuf[:-1], b"\0\0\0\1\0x", message("json", WHEN.timestamp(), 2))
+    wait_until(lambda: registry.refused > 1, "the gate to try twice", 60)
+    registry.failing = False
+    eventually(lambda: column(live, "k"), ["avro", "protobuf", "json"])
+    assert (column(live, "x"), column(live, "n"), column(live, "t")) == ([1.5, None, 2], [None, 0, None], [WHEN] * 3)
+    reasons = {reject.offset: reject.reason for reject in live.store.rejects()}
+    assert reasons.keys() == {1, 3, 4}
+    assert "does not match its schema" in reasons[1]
+    assert reasons[4] == "the schema registry has no schema 256"
