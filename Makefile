@@ -16,7 +16,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.all redis
+bench: .venv/.all redis java
 	$(BIN)/python -m benchmarks
 
 redis:
