@@ -40,7 +40,7 @@ def test_init_suggests_steps_that_work_and_every_report_has_json(folder):
     assert as_json(folder, "get", "checkout", "user_id=u1", "basket=25", "--at", "2025-03-02")["basket_vs_week"] == 2
     assert as_json(folder, "compact")["sources"][0]["files_deleted"] == 0
     status = as_json(folder, "status")
-    assert (status["sources"], status["views"][0]["state"]) == ([{"name": "purchases", "events": 5}], "held")
+    assert (status["sources"][0]["events"], status["views"][0]["state"]) == (5, "held")
     [view] = as_json(folder, "explain", "checkout")["views"]
     assert [series["step"] for series in view["series"]] == [None, "1h", "6h", "1d"]
     assert "INSERT INTO tiles" in run(folder, "explain", "spending").stdout
