@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench redis java
+.PHONY: demo test lint bench proto redis java
 
 demo: .venv/.demo
 	$(BIN)/featurectl demo
@@ -18,6 +18,10 @@ lint: .venv/.all
 
 bench: .venv/.all redis java
 	$(BIN)/python -m benchmarks
+
+# The server and the client load the protocol from this compiled form.
+proto: .venv/.all
+	$(BIN)/python -m grpc_tools.protoc -I featurectl/serving -o featurectl/serving/features.desc features.proto
 
 redis:
 	@.ci/install redis-server redis-server redis

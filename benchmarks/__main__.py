@@ -5,12 +5,13 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import join, online, stream
+from benchmarks import join, online, serve, stream
 
 BENCHMARKS = {
     "join": join.against_polars,
     "join-scale": join.at_ten_times,
     "online": online.against_feast,
+    "serve": serve.against_feast,
     "stream": stream.against_feast,
 }
 

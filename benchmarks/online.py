@@ -5,6 +5,7 @@ featurectl computes 20 windowed features from events. Feast is handed the 20 fin
 
 import contextlib
 import io
+import json
 import time
 import warnings
 from datetime import UTC, datetime, timedelta
@@ -51,13 +52,14 @@ def feast_store(folder, url, values):
 
     folder.mkdir()
     pq.write_table(values, folder / "values.parquet")
-    config = feast.RepoConfig(
-        project="benchmark",
-        provider="local",
-        registry=str(folder / "registry.db"),
-        online_store={"type": "redis", "connection_string": url.removeprefix("redis://").removesuffix("/0")},
-        entity_key_serialization_version=3,
-    )
+    config = {
+        "project": "benchmark",
+        "provider": "local",
+        "registry": str(folder / "registry.db"),
+        "online_store": {"type": "redis", "connection_string": url.removeprefix("redis://").removesuffix("/0")},
+        "entity_key_serialization_version": 3,
+    }
+    (folder / "feature_store.yaml").write_text(json.dumps(config))
     user = feast.Entity(name="user", join_keys=["user_id"], value_type=feast.ValueType.INT64)
     view = feast.FeatureView(
         name="stored",
@@ -69,7 +71,7 @@ def feast_store(folder, url, values):
         ],
         source=feast.FileSource(path=str(folder / "values.parquet"), timestamp_field="time"),
     )
-    store = feast.FeatureStore(config=config)
+    store = feast.FeatureStore(str(folder))
     store.apply([user, view, feast.FeatureService(name="s", features=[view])])
     return store
 
@@ -118,20 +120,24 @@ def lookups(title, ours, theirs, entities, has_targets):
         )
 
 
-def against_feast(folder):
+def both_stores(folder, url):
+    """Ours is materialized. Feast's has the same values in its file."""
     warnings.simplefilter("ignore")
     random = np.random.default_rng(0)
     events = ENTITIES * EVENTS_PER_ENTITY
+    ours = our_store(
+        folder / "ours", url, random.integers(0, ENTITIES, events), random.integers(0, 30 * 1440 * MINUTE, events)
+    )
+    ours.materialize()
+    values = ours.get_online_features("s", {"user_id": range(ENTITIES)})
+    values = values.append_column("user_id", pa.array(np.arange(ENTITIES)))
+    stamped = values.append_column("time", pa.repeat(datetime.now(UTC), ENTITIES))
+    return ours, feast_store(folder / "feast", url, stamped), values
+
+
+def against_feast(folder):
     with redis_server() as url:
-        ours = our_store(
-            folder / "ours", url, random.integers(0, ENTITIES, events), random.integers(0, 30 * 1440 * MINUTE, events)
-        )
-        ours.materialize()
-        values = ours.get_online_features("s", {"user_id": range(ENTITIES)})
-        values = values.append_column("user_id", pa.array(np.arange(ENTITIES)))
-        theirs = feast_store(
-            folder / "feast", url, values.append_column("time", pa.repeat(datetime.now(UTC), ENTITIES))
-        )
+        ours, theirs, values = both_stores(folder, url)
         materialize(ours, theirs, url)
         served = theirs.get_online_features(theirs.get_feature_service("s"), {"user_id": [7]}).to_dict()
         assert served["v__sum_30d"] == [values["v__sum_30d"][7].as_py()]

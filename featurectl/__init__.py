@@ -1,27 +1,46 @@
 """featurectl: write a feature once, and get the same value in training and serving."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from featurectl.dsl.diagnostics import CompileError
-from featurectl.errors import ConflictError, FeaturectlError, InputError, NotFoundError, StoreError
+from featurectl.errors import (
+    AuthenticationError,
+    ConflictError,
+    DeadlineError,
+    FeaturectlError,
+    InputError,
+    NotFoundError,
+    OverloadError,
+    ScopeError,
+    StoreError,
+    TooLargeError,
+)
 
 if TYPE_CHECKING:
+    from featurectl.serving.client import AsyncClient, Client
     from featurectl.store import FeatureStore
 
 __all__ = [
+    "AsyncClient",
+    "AuthenticationError",
+    "Client",
     "CompileError",
     "ConflictError",
+    "DeadlineError",
     "FeatureStore",
     "FeaturectlError",
     "InputError",
     "NotFoundError",
+    "OverloadError",
+    "ScopeError",
     "StoreError",
+    "TooLargeError",
 ]
+_LAZY = {"FeatureStore": "store", "Client": "serving.client", "AsyncClient": "serving.client"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "FeatureStore":
-        from featurectl.store import FeatureStore
-
-        return FeatureStore
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

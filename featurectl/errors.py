@@ -32,6 +32,26 @@ class StoreError(FeaturectlError):
     """The registry, the log or the online store is unreachable, damaged or unfit for use."""
 
 
+class TooLargeError(InputError):
+    """A request is over one of the server's limits."""
+
+
+class AuthenticationError(FeaturectlError):
+    """The server needs an API key, and this one is missing, unknown or revoked."""
+
+
+class ScopeError(FeaturectlError):
+    """The API key is not for this service or source."""
+
+
+class OverloadError(FeaturectlError):
+    """The server is overloaded, or the API key is over its rate. Nothing was done, and a later retry is safe."""
+
+
+class DeadlineError(FeaturectlError):
+    """No answer came in time."""
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a slip for."""
     folded = {candidate.casefold(): candidate for candidate in known}

@@ -50,6 +50,9 @@ class Settings(BaseSettings):
     flink_url: str = Field("", pattern=r"^(https?://[^/@]+/?)?$")
     flink_options: Options = Field({}, repr=False)
     archive_seconds: float = Field(3, gt=0, le=3_600)
+    max_rows: int = Field(100_000, ge=1)
+    max_request_bytes: ByteSize = Field(ByteSize(16_000_000), ge=1_000, le=2_000_000_000)
+    max_queue: int = Field(64, ge=1)
 
     def redact(self, text: str) -> str:
         """For text from another program, which may quote its configuration."""

@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 
@@ -54,3 +55,34 @@ def wait_until(condition, what, seconds=30):
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(0.02)
     return result
+
+
+@contextmanager
+def repeating(step, pause=0.05):
+    """Calls `step` again and again in a thread."""
+    stop, errors = threading.Event(), []
+
+    def repeat():
+        try:
+            while not stop.wait(pause):
+                step()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    assert errors == []
+
+
+def certificate(folder):
+    """One for 127.0.0.1 that signs itself, and its key."""
+    files = folder / "certificate.pem", folder / "key.pem"
+    request = ["req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=test", "-days", "2"]
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]]
+    subprocess.run(["openssl", *request, *options], check=True, capture_output=True)
+    return files

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from featurectl.cli import data, definitions, start, status, streaming
+from featurectl.cli import data, definitions, serving, start, status, streaming
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.errors import FeaturectlError, NotFoundError
 
@@ -32,8 +32,11 @@ for command in (
     streaming.worker,
     streaming.rejects,
     streaming.gc,
+    serving.serve,
+    serving.import_feast,
 ):
     app.command()(command)
+app.add_typer(serving.keys, name="keys")
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,7 +54,7 @@ def _options(
     """Write a feature once, and get the same value in training and serving."""
     if folder is None:
         return
-    if context.invoked_subcommand in ("init", "demo"):
+    if context.invoked_subcommand in ("init", "demo", "import-feast"):
         folder.mkdir(parents=True, exist_ok=True)
     if not folder.is_dir():
         raise NotFoundError(f"{folder} is not a folder", "give `-C` the folder that holds the project's .feat files")

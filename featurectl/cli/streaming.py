@@ -1,16 +1,14 @@
 """Commands about the stream: up, down, worker, rejects and gc."""
 
 import gc as collector
-import logging
 import signal
-import threading
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from featurectl.cli.output import Json, counted, note, print_json, print_table
+from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
 from featurectl.errors import InputError
 
 
@@ -35,7 +33,7 @@ def up(
         read_files(workspace.root)  # Refuses a folder that holds no project.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     started = local.up(workspace, note)
-    stop, settings = _stop_on_signal(), workspace.settings
+    stop, settings = stop_on_signal(), workspace.settings
     if as_json:
         services = {"kafka": {"bootstrap_servers": settings.kafka_servers}, "flink": {"url": settings.flink_url}}
         print_json({"started": started, **services, "online_store": project.online.name})
@@ -69,10 +67,14 @@ def down(as_json: Json = False) -> None:
 def worker(
     role: Annotated[Worker, typer.Argument(help="Start more of a role to share its partitions.")],
     name: Annotated[str | None, typer.Option(help="Unique in its role. It speeds recovery from a crash.")] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65_535, metavar="N", help="For Prometheus.")] = None,
+    metrics_host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where that port is.")] = "127.0.0.1",
 ) -> None:
     """Run a gate, an archiver or a writer, until Ctrl-C or SIGTERM."""
     from featurectl.lifecycle.project import Project
-    from featurectl.streaming.workers.lanes import logger, work
+    from featurectl.streaming.workers.lanes import work
+    from featurectl.telemetry.logs import log_as_json
+    from featurectl.telemetry.workers import serve_metrics
 
     project = Project(Path())
     if not project.workspace.settings.kafka_servers:
@@ -82,9 +84,10 @@ def worker(
     # A batch is tens of thousands of short-lived objects. At its defaults, the collector takes half of the time.
     collector.freeze()
     collector.set_threshold(200_000)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
-    work(role.value, name, lambda: project.stream(project.registry.recent().namespace), _stop_on_signal())
+    log_as_json()
+    if metrics_port is not None:
+        serve_metrics(metrics_host, metrics_port)
+    work(role.value, name, lambda: project.stream(project.registry.recent().namespace), stop_on_signal())
 
 
 def rejects(
@@ -117,10 +120,3 @@ def gc(as_json: Json = False) -> None:
         f"Removed {counted(removed.generations, 'generation')}, {counted(removed.jobs, 'job')} "
         f"and {counted(len(removed.topics), 'topic')}."
     )
-
-
-def _stop_on_signal() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.set())
-    return stop

@@ -79,6 +79,8 @@ class Feature:
     argument: Expr | None
     where: Expr | None
     window: Window | None
+    inclusive: bool = False
+    """It sees the events at the request's very time, too."""
 
     @property
     def columns(self) -> set[str]:
@@ -105,6 +107,10 @@ class View:
     def feature(self, name: str) -> Feature:
         return _find(self.features, name, "feature")
 
+    @property
+    def inclusive(self) -> bool:
+        return self.features[0].inclusive
+
     @cached_property
     def version(self) -> str:
         """A hash of what the view means. Layout of the text, order of features and entity names play no part."""
@@ -118,7 +124,12 @@ class View:
             ]
             for f in sorted(self.features, key=lambda feature: feature.name)
         ]
-        meaning = [self.source, [[key.column, str(key.type)] for key in self.keys], features]
+        meaning = [
+            self.source,
+            [[key.column, str(key.type)] for key in self.keys],
+            features,
+            *["inclusive"] * self.inclusive,
+        ]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
 

@@ -9,7 +9,7 @@ from featurectl.compiler.types import TIMESTAMP
 from featurectl.dsl.parser import RESERVED
 
 
-def _name(name: str) -> str:
+def quote_name(name: str) -> str:
     return name if name.isidentifier() and name not in RESERVED else f"`{name}`"
 
 
@@ -19,7 +19,7 @@ def render_expr(expr: Expr) -> str:
         is_time = expr.type == TIMESTAMP and isinstance(expr.value, int)
         return json.dumps(format_time(int(expr.value or 0)) if is_time else expr.value, ensure_ascii=False)
     if op == "column":
-        return _name(str(expr.value))
+        return quote_name(str(expr.value))
     if op == "feature":
         return str(expr.value)
     if op in INFIX:
@@ -51,7 +51,7 @@ def render_feature(feature: Feature) -> str:
 def render(item: Declaration) -> list[str]:
     """The declaration's header, then one line for each of its members."""
     if isinstance(item, Entity):
-        return [f"entity {item.name}", *(f"{_name(key.name)}: {key.type}" for key in item.keys)]
+        return [f"entity {item.name}", *(f"{quote_name(key.name)}: {key.type}" for key in item.keys)]
     if isinstance(item, Source):
         return _source(item)
     return _view(item) if isinstance(item, View) else _service(item)
@@ -62,24 +62,29 @@ def _source(source: Source) -> list[str]:
     roles = {"@time": source.time, "@id": source.id, "@arrived": source.arrived}
     header = f"source {source.name}" + "".join(f" from {kind} {json.dumps(to)}" for kind, to in origins.items() if to)
     return [header] + [
-        " ".join([f"{_name(column.name)}: {column.type}", *(role for role, on in roles.items() if on == column.name)])
+        " ".join(
+            [f"{quote_name(column.name)}: {column.type}", *(role for role, on in roles.items() if on == column.name)]
+        )
         for column in source.columns
     ]
 
 
 def _view(view: View) -> list[str]:
-    header = f"view {view.name} from {view.source} by {', '.join(view.entities)}"
-    keys = [f"key {_name(k.name)}: {k.type}" + (f" from {_name(k.column)}" * (k.column != k.name)) for k in view.keys]
+    header = f"view {view.name} from {view.source} by {', '.join(view.entities)}" + " inclusive" * view.inclusive
+    keys = [
+        f"key {quote_name(k.name)}: {k.type}" + (f" from {quote_name(k.column)}" * (k.column != k.name))
+        for k in view.keys
+    ]
     return [header, *keys, *(f"{feature.name} = {render_feature(feature)}" for feature in view.features)]
 
 
 def _service(service: Service) -> list[str]:
     return [
         f"service {service.name}",
-        *(f"key {_name(key.name)}: {key.type}" for key in service.keys),
-        *(f"input {_name(column.name)}: {column.type}" for column in service.inputs),
+        *(f"key {quote_name(key.name)}: {key.type}" for key in service.keys),
+        *(f"input {quote_name(column.name)}: {column.type}" for column in service.inputs),
         *(
-            f"use {lookup.view} as {lookup.name} with {', '.join(map(_name, lookup.columns))}"
+            f"use {lookup.view} as {lookup.name} with {', '.join(map(quote_name, lookup.columns))}"
             for lookup in service.lookups
             if lookup.name != lookup.view
         ),

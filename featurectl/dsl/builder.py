@@ -54,8 +54,10 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
     def type(self, name: Name, size: Literal | None) -> syntax.TypeName:
         return syntax.TypeName(name, size)
 
-    def view(self, name: Name, source: Name, by: tuple[syntax.By, ...], *features: syntax.Feature) -> syntax.View:
-        return syntax.View(name, source, by, features)
+    def view(
+        self, name: Name, source: Name, by: tuple[syntax.By, ...], inclusive: object, *features: syntax.Feature
+    ) -> syntax.View:
+        return syntax.View(name, source, by, features, inclusive is not None)
 
     def by(self, entity: Name, columns: tuple[Name, ...] | None) -> syntax.By:
         return syntax.By(entity, columns)

@@ -95,6 +95,7 @@ class View:
     source: Name
     by: tuple[By, ...]
     features: tuple[Feature, ...]
+    inclusive: bool
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from featurectl.compiler.aggregates import form_of
+from featurectl.compiler.aggregates import AGGREGATES, form_of
 from featurectl.compiler.aggregates.contract import State
 from featurectl.compiler.layout import START, Layout
 from featurectl.compiler.plan import Feature
-from featurectl.compiler.types import BOOL, INT_MIN
+from featurectl.compiler.types import BOOL, INT_MIN, SCALARS
 from featurectl.kernels.columns import Bools, Ints, arrow_type, bitmap, from_slots
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.tiles import Tiles
@@ -54,6 +54,12 @@ class TileReader:
             )
             for column, parent in enumerate(self._parents)
         ]
+
+
+def compile_all() -> None:
+    for aggregate in AGGREGATES.values():
+        for form in (aggregate.form(type_) for type_ in SCALARS.values() if type_ in aggregate.accepts):
+            _folder(form.state, form.finish)
 
 
 @cache

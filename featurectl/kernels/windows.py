@@ -26,20 +26,20 @@ class WindowReader:
 
     def __init__(self, bucket: Bucket, groups: Ints, times: Ints) -> None:
         self._bucket, self._groups, self._times = bucket, groups, times
-        self._stops = self._first_events(Window(0, 1))
+        self._stops: dict[bool, Ints] = {}
         self._starts: dict[Window | None, Ints] = {}
 
     def read(self, feature: Feature) -> Values:
         bucket, form, window = self._bucket, form_of(feature), feature.window
         if window not in self._starts:
             self._starts[window] = self._first_events(window) if window else bucket.bounds[self._groups]
-        starts, count = self._starts[window], len(self._times)
+        if feature.inclusive not in self._stops:
+            self._stops[feature.inclusive] = self._first_events(Window(-feature.inclusive, 1))
+        starts, stops, count = self._starts[window], self._stops[feature.inclusive], len(self._times)
         inputs = inputs_of(bucket, form.state, feature.argument, feature.where)
         values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), inputs.heap)
         states = np.empty(count * len(form.state.empty), np.int64)
-        sweeper(form.state)(
-            inputs.values, inputs.marks, bucket.times, starts, self._stops, states, len(form.state.empty)
-        )
+        sweeper(form.state)(inputs.values, inputs.marks, bucket.times, starts, stops, states, len(form.state.empty))
         _finisher(form.state, form.finish)(states, values.slots, values.known)
         return values
 

@@ -8,6 +8,7 @@ from featurectl.compiler.diff import Change, diff
 from featurectl.compiler.plan import Plan, View
 from featurectl.errors import NotFoundError
 from featurectl.lifecycle.project import Project
+from featurectl.registry.feast_config import write_feast_config
 from featurectl.registry.versions import Applied, overtaken
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None])
         else:
             version = base.version
             registry.republish(base)
+        write_feast_config(project.workspace)
         garbage.collect(project)
     if stream:
         streams.await_gates(stream, streaming)

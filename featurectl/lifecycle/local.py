@@ -14,7 +14,7 @@ from featurectl.lifecycle import upkeep
 from featurectl.lifecycle.project import Project
 from featurectl.stack import programs, supervisor
 from featurectl.stack.ports import free_ports
-from featurectl.stack.processes import SUPERVISOR, end, log_path, note_path, processes
+from featurectl.stack.processes import SUPERVISOR, end, log_path, note_path, ports_path, processes
 from featurectl.stack.programs import HOST, WORKERS, Program
 from featurectl.stackfile import read_note, write_note
 from featurectl.streaming import catchup
@@ -89,8 +89,8 @@ def _programs(workspace: Workspace, say: Say) -> tuple[list[Program], dict[str, 
     with_redis, with_kafka = "online_url" not in own.model_fields_set, not own.kafka_servers
     require_programs(with_redis, with_kafka)
     # The same as last time if they are free, so that producers need no new address.
-    ports = free_ports(("redis", "kafka", "controller", "flink", "rpc"), read_note(folder / "ports.json", root))
-    write_note(folder / "ports.json", root, ports)
+    ports = free_ports(("redis", "kafka", "controller", "flink", "rpc", *WORKERS), read_note(ports_path(root), root))
+    write_note(ports_path(root), root, ports)
     wanted, services = [], {}
     if with_redis:
         wanted.append(programs.redis(folder, ports["redis"]))
@@ -102,7 +102,7 @@ def _programs(workspace: Workspace, say: Say) -> tuple[list[Program], dict[str, 
         restore = programs.featurectl(root, "materialize")
         wanted += programs.flink(folder, ports["flink"], ports["rpc"], own.memory // 2, restore, say)
         services["flink_url"] = f"http://{HOST}:{ports['flink']}"
-    return wanted + programs.workers(root), services
+    return wanted + programs.workers(root, ports), services
 
 
 def _await_services(project: Project, started: subprocess.Popen[bytes]) -> None:

@@ -1,38 +1,79 @@
 """Online lookups against whichever plan is applied at that moment."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import pyarrow as pa
-
+from featurectl.compiler.plan import Plan, Service
 from featurectl.errors import StoreError
+from featurectl.kernels.fold import compile_all
 from featurectl.lifecycle.project import Project
-from featurectl.online.generations import Generations
+from featurectl.online.answer import Answer
+from featurectl.online.generations import Generations, lost
 from featurectl.online.lookup import ServiceLookup
 from featurectl.online.store import OnlineStore
 from featurectl.registry.versions import Applied
+
+_MOST_PREPARED = 1_000
+
+
+class Selection(Protocol):
+    """Features that are not simply a named service's. It must be hashable."""
+
+    @property
+    def service(self) -> str | None:
+        """The service that they are taken from, if it is one."""
+
+    def __call__(self, plan: Plan) -> Service: ...
 
 
 class Lookups:
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._prepared: dict[str, tuple[Applied, OnlineStore, ServiceLookup]] = {}
+        self._prepared: dict[str | Selection, tuple[Applied, OnlineStore, ServiceLookup]] = {}
 
-    def __call__(self, service: str, request: Any, at: int | None) -> pa.Table:
+    def answer(
+        self, chosen: str | Selection, request: Any, at: int | None, check: Callable[[Service], None] | None = None
+    ) -> Answer:
+        """`check` may refuse the service before anything is read."""
         project = self._project
         applied, store = project.registry.recent(), project.online
         while True:
             try:
-                return self._lookup(applied, store, service)(request, at)
+                lookup = self._lookup(applied, store, chosen)
+                if check:
+                    check(lookup.service)
+                answer = lookup(request, at)
+                answer.plan_version = applied.version
+                return answer
             except StoreError:
                 # An apply drops the old plan's rows as soon as it has switched, and `down` stops the store.
                 stale, applied, store = (applied.version, store), project.registry.current(), project.online
                 if (applied.version, store) == stale:
                     raise
 
-    def _lookup(self, applied: Applied, store: OnlineStore, service: str) -> ServiceLookup:
-        prepared = self._prepared.get(service)
+    def warm(self) -> None:
+        """Compiles the kernels of every aggregate, so that no later plan keeps a request waiting."""
+        import pandas  # noqa: F401 - Arrow imports it on first use
+
+        compile_all()
+        applied = self._project.applied()
+        for service in applied.plan.services:
+            self._lookup(applied, self._project.online, service.name)
+
+    def check_store(self) -> None:
+        applied = self._project.applied()
+        heads = self._project.generations(applied.namespace).heads(applied.plan.views)
+        for view, head in zip(applied.plan.views, heads, strict=True):
+            if head.generation is None and self._project.applied().version == applied.version:
+                raise lost(view.name, self._project.online)
+
+    def _lookup(self, applied: Applied, store: OnlineStore, chosen: str | Selection) -> ServiceLookup:
+        prepared = self._prepared.get(chosen)
         if prepared is None or prepared[0] is not applied or prepared[1] is not store:
             applied = applied if applied.version else self._project.applied()
-            lookup = ServiceLookup(applied.plan, applied.plan.service(service), Generations(store, applied.namespace))
-            prepared = self._prepared[service] = applied, store, lookup
+            service = applied.plan.service(chosen) if not callable(chosen) else chosen(applied.plan)
+            if len(self._prepared) > _MOST_PREPARED:
+                self._prepared = {}
+            lookup = ServiceLookup(applied.plan, service, Generations(store, applied.namespace))
+            prepared = self._prepared[chosen] = applied, store, lookup
         return prepared[2]

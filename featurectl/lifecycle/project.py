@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 
 class Project:
-    def __init__(self, root: Path, services: Mapping[str, str] | None = None) -> None:
+    def __init__(self, root: Path, services: Mapping[str, str] | None = None, store_timeout: float = 60) -> None:
+        self._store_timeout = store_timeout
         self.workspace = Workspace(root, services)
         self.registry = Registry(self.workspace)
         self._online: tuple[Settings, OnlineStore] | None = None
@@ -37,7 +38,7 @@ class Project:
         """`up` and `down` change which store that is."""
         settings, opened = self.workspace.settings, self._online
         if opened is None or opened[0] is not settings:
-            opened = self._online = settings, open_store(settings, self.workspace.root)
+            opened = self._online = settings, open_store(settings, self.workspace.root, self._store_timeout)
         return opened[1]
 
     def stream(self, namespace: str) -> "Stream | None":

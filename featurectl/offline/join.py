@@ -115,7 +115,8 @@ def _number_keys(keys: list[pa.Array]) -> tuple[pa.Array, list[pa.Array]]:
 
 def _needed(features: list[Feature], times: Ints) -> Range:
     starts = [feature.window.start(int(times.min())) for feature in features if feature.window]
-    return Range(min(starts) if len(starts) == len(features) else None, int(times.max()))
+    until = int(times.max()) + any(feature.inclusive for feature in features)
+    return Range(min(starts) if len(starts) == len(features) else None, until)
 
 
 class _Result:

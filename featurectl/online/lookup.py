@@ -17,6 +17,7 @@ from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.fold import TileReader
 from featurectl.kernels.frames import frame_of
+from featurectl.online.answer import Answer, ViewRows
 from featurectl.online.generations import Generations, lost, parse_head
 from featurectl.online.keys import Key, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged
@@ -27,6 +28,7 @@ _REQUEST = "the request"
 
 @dataclass(frozen=True)
 class _Reading:
+    name: str
     columns: tuple[str, ...]
     names: list[str]
     reader: TileReader
@@ -41,6 +43,7 @@ class _ViewLookup:
         self._format = RowFormat(view.name, layout)
         self._readings = [
             _Reading(
+                lookup.name,
                 lookup.columns,
                 [f"{lookup.name}.{name}" for name in lookup.features],
                 TileReader(layout, [view.feature(name) for name in lookup.features]),
@@ -60,7 +63,7 @@ class _ViewLookup:
 
     def features(
         self, request: _Request, wanted: list[Ints], rows: list[bytes], at: int | None, time: int
-    ) -> dict[str, pa.Array]:
+    ) -> tuple[dict[str, pa.Array], ViewRows]:
         tiles = self._format.unpack(rows)
         features: dict[str, pa.Array] = {}
         for reading, indexes in zip(self._readings, wanted, strict=True):
@@ -70,13 +73,14 @@ class _ViewLookup:
                 features.update(zip(reading.names, reading.reader.read(tiles, indexes, time), strict=True))
             except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
                 raise damaged(self.view.name) from None
-        return features
+        names = (reading.name for reading in self._readings)
+        return features, ViewRows(self.view.name, tiles.newest, dict(zip(names, wanted, strict=True)))
 
     def _check_time(self, request: _Request, reading: _Reading, newest: Ints, at: int) -> None:
         row = int(newest.argmax())
         if newest[row] > times.LATEST:
             raise damaged(self.view.name)
-        if newest[row] >= at:
+        if newest[row] >= at + self.view.inclusive:
             key = ", ".join(f"{name}={request[name][row]!r}" for name in reading.columns)
             raise InputError(
                 f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
@@ -90,7 +94,7 @@ class ServiceLookup:
     """Prepared once for a service of one plan, and safe to share among threads."""
 
     def __init__(self, plan: Plan, service: Service, generations: Generations) -> None:
-        self._service = service
+        self.service = service
         self._generations = generations
         self._schema = service_schema(service)
         self._request = service.request
@@ -102,8 +106,8 @@ class ServiceLookup:
         self._current: tuple[list[bytes], list[bytes]] = ([], [])
         """The heads as last seen, and the row prefixes that they name."""
 
-    def __call__(self, request: Any, at: int | None) -> pa.Table:
-        frame, service = frame_of(request, _REQUEST, self._request), self._service
+    def __call__(self, request: Any, at: int | None) -> Answer:
+        frame, service = frame_of(request, _REQUEST, self._request), self.service
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
         inputs = {
             c.name: convert_strictly(c.name, frame.require(c.name, _REQUEST), c.type, _place) for c in service.inputs
@@ -113,12 +117,14 @@ class ServiceLookup:
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
         time = times.now() if at is None else at
         features: dict[str, pa.Array] = {}
-        start = 0
+        start, views = 0, []
         for view, (distinct, wanted) in zip(self._views, requests, strict=True):
-            features |= view.features(keys, wanted, rows[start : start + len(distinct)], at, time)
+            found, fetched = view.features(keys, wanted, rows[start : start + len(distinct)], at, time)
+            features |= found
+            views.append(fetched)
             start += len(distinct)
         outputs = service_outputs(service, Scope(frame.rows, inputs, features, time))
-        return pa.Table.from_arrays(outputs, schema=self._schema)
+        return Answer(service, pa.Table.from_arrays(outputs, schema=self._schema), time, views)
 
     def _fetch(self, keys: list[list[Key]]) -> list[bytes]:
         """One round trip, and a second only when a view's generation is not the one seen last."""

@@ -22,10 +22,10 @@ _EXPIRE = "for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ARGV[1]) end
 class RedisStore:
     """Talks through redis-py's connections directly: its client's bookkeeping costs more than a small lookup does."""
 
-    def __init__(self, url: str, allow_eviction: bool) -> None:
+    def __init__(self, url: str, allow_eviction: bool, timeout: float = 60) -> None:
         try:
             self._pool = redis.ConnectionPool.from_url(
-                url, socket_connect_timeout=5, socket_timeout=60, socket_read_size=1 << 18
+                url, socket_connect_timeout=min(5, timeout), socket_timeout=timeout, socket_read_size=1 << 18
             )
             self._new_connection()
         except (ValueError, TypeError):

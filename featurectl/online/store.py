@@ -35,7 +35,7 @@ class OnlineStore(Protocol):
     def close(self) -> None: ...
 
 
-def open_store(settings: Settings, root: Path) -> OnlineStore:
+def open_store(settings: Settings, root: Path, timeout: float = 60) -> OnlineStore:
     url = settings.online_url
     if path := sqlite_path(url, root):
         from featurectl.online.sqlite import SqliteStore
@@ -44,5 +44,5 @@ def open_store(settings: Settings, root: Path) -> OnlineStore:
     if url.startswith(("redis://", "rediss://", "unix://")):
         from featurectl.online.redis import RedisStore
 
-        return RedisStore(url, settings.allow_eviction)
+        return RedisStore(url, settings.allow_eviction, timeout)
     raise InputError("the setting `online_url` names no known store", "use redis://HOST:PORT/DB or sqlite:///FILE")

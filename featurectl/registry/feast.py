@@ -99,10 +99,12 @@ def _service(service: Service, plan: Plan) -> _Spec:
         view = plan.view(lookup.view)
         if selected := [name for name in lookup.features if f"{lookup.name}__{name}" in outputs]:
             renames = zip(view.keys, lookup.columns, strict=True)
+            # Feast sorts these, and cannot compare an alias with none.
+            names = [other.name for other in service.lookups if other.view == view.name]
             projections.append(
                 {
                     "feature_view_name": view.name,
-                    "feature_view_name_alias": "" if lookup.name == view.name else lookup.name,
+                    "feature_view_name_alias": "" if names == [view.name] else lookup.name,
                     "feature_columns": [_feature(view.feature(name)) for name in selected],
                     "join_key_map": {key.name: column for key, column in renames if key.name != column},
                 }

@@ -13,14 +13,21 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_POOL = descriptor_pool.DescriptorPool()
+POOL = descriptor_pool.DescriptorPool()
 
 
 @cache
 def core_message(name: str) -> Any:
     """The class of `feast.core.NAME`."""
     _load(f"feast/core/{name}.proto")
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"feast.core.{name}"))
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"feast.core.{name}"))
+
+
+@cache
+def serving_message(name: str) -> Any:
+    """The class of `feast.serving.NAME`."""
+    _load("feast/serving/ServingService.proto")
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"feast.serving.{name}"))
 
 
 @cache
@@ -38,4 +45,4 @@ def _load(proto: str) -> None:
         serialized = ast.literal_eval(added.args[0])
     for dependency in descriptor_pb2.FileDescriptorProto.FromString(serialized).dependency:
         _load(dependency)
-    _POOL.AddSerializedFile(serialized)
+    POOL.AddSerializedFile(serialized)

@@ -1,6 +1,6 @@
 """The registry's tables, and those of Feast's SQL registry that featurectl writes. Feast creates the rest itself."""
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text
 
 metadata = MetaData()
 
@@ -25,6 +25,17 @@ jobs = Table(
     Column("project", String(255), primary_key=True),
     Column("generation", String(32), primary_key=True),
     Column("job", Text, nullable=False),
+)
+keys = Table(
+    "featurectl_keys",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("name", String(100), primary_key=True),
+    Column("digest", String(64), nullable=False),
+    Column("scope", Text, nullable=False),
+    Column("revoked", Boolean, nullable=False, default=False),
+    Column("requests", BigInteger, nullable=False, default=0),
+    Column("row_count", BigInteger, nullable=False, default=0),
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from featurectl.settings import STATE_FOLDER
+from featurectl.stack.programs import HOST, WORKERS
 from featurectl.stackfile import read_note
 
 SUPERVISOR = "supervisor"
@@ -21,6 +22,7 @@ class ProcessStatus:
     running: bool
     restarts: int
     log: str
+    metrics_url: str | None
 
 
 def stack_folder(root: Path) -> Path:
@@ -35,17 +37,22 @@ def note_path(root: Path) -> Path:
     return stack_folder(root) / "processes.json"
 
 
+def ports_path(root: Path) -> Path:
+    return stack_folder(root) / "ports.json"
+
+
 def entry(pid: int, restarts: int) -> dict[str, Any]:
     return {"pid": pid, "born": _born(pid), "restarts": restarts}
 
 
 def processes(root: Path) -> dict[str, ProcessStatus]:
-    found = {}
+    found, ports = {}, read_note(ports_path(root), root)
     for name, noted in read_note(note_path(root), root).items():
         born = _born(noted["pid"])
         # The system gives an id to another process once the first has ended.
         running = None not in (born, noted["born"]) and abs(born - noted["born"]) < 2
-        found[name] = ProcessStatus(name, noted["pid"], running, noted["restarts"], str(log_path(root, name)))
+        url = f"http://{HOST}:{ports[name]}/metrics" if name in WORKERS and name in ports else None
+        found[name] = ProcessStatus(name, noted["pid"], running, noted["restarts"], str(log_path(root, name)), url)
     return found
 
 

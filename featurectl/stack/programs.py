@@ -42,8 +42,12 @@ def featurectl(root: Path, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "featurectl", "-C", str(root), *arguments]
 
 
-def workers(root: Path) -> list[Program]:
-    return [Program(role, featurectl(root, "worker", role, "--name", "up")) for role in WORKERS]
+def workers(root: Path, ports: Mapping[str, int]) -> list[Program]:
+    """Each serves its metrics on the port under its role's name."""
+    return [
+        Program(role, featurectl(root, "worker", role, "--name", "up", "--metrics-port", str(ports[role])))
+        for role in WORKERS
+    ]
 
 
 def redis(folder: Path, port: int) -> Program:

@@ -21,14 +21,17 @@ from featurectl.streaming.stream import Stream
 COMMIT_BYTES = 64 << 20
 
 
-def archive(stream: Stream, source: Source, topic_id: str, messages: Sequence[Any]) -> None:
-    """In each partition, `messages` must run with no gap from an offset that the log has reached."""
+def archive(stream: Stream, source: Source, topic_id: str, messages: Sequence[Any]) -> int:
+    """Returns how many events that adds.
 
-    def commit(log: Log) -> None:
+    In each partition, `messages` must run with no gap from an offset that the log has reached.
+    """
+
+    def commit(log: Log) -> int:
         offsets = log.offsets(topic_id)
         fresh = [message for message in messages if message.offset() >= offsets.get(message.partition(), 0)]
         if not fresh:
-            return
+            return 0
         events, entered, loads = read_log(source, fresh)
         end = log.end + events.num_rows
         events = gate.stamp(source, events, entered, pa.array(np.arange(log.end, end)))
@@ -37,10 +40,10 @@ def archive(stream: Stream, source: Source, topic_id: str, messages: Sequence[An
             with connect(stream.workspace) as duck:
                 events = events.filter(~gate.in_log(duck, log, events))
         by_time = np.argsort(raw_values(whole(events[source.time]), np.int64), kind="stable")
-        log.archive([events.take(by_time)], end, topic_id, offsets | {m.partition(): m.offset() + 1 for m in fresh})
+        offsets |= {message.partition(): message.offset() + 1 for message in fresh}
+        return log.archive([events.take(by_time)], end, topic_id, offsets)
 
-    if messages:
-        stream.logs.commit(source, commit)
+    return stream.logs.commit(source, commit) if messages else 0
 
 
 def drain(stream: Stream, source: Source) -> None:

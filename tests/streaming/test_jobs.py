@@ -1,9 +1,7 @@
 """Jobs start, switch over, roll back and are collected."""
 
 import json
-import threading
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -11,33 +9,12 @@ from featurectl import FeatureStore, InputError, NotFoundError, StoreError
 from featurectl.streaming import catchup
 from featurectl.streaming.flink.cluster import Cluster
 from tests.conftest import SOURCE, definitions, event, run, write_project
-from tests.services import free_port, redis_client, wait_until
+from tests.services import free_port, redis_client, repeating, wait_until
 from tests.streaming.conftest import ROLES, STREAMED, eventually, message, served, shares_services
 
 pytestmark = shares_services
 DAY = 86_400
 OTHER = "view other from events by key { c = count() }"
-
-
-@contextmanager
-def repeating(step):
-    stop, errors = threading.Event(), []
-
-    def repeat():
-        try:
-            while not stop.wait(0.05):
-                step()
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-    assert errors == []
 
 
 def in_flink(live):

@@ -10,6 +10,7 @@ from featurectl.stack import programs
 from featurectl.stack.ports import free_ports
 from featurectl.streaming.kafka.cluster import Kafka
 from tests.conftest import definitions, event, run
+from tests.services import certificate as make_certificate
 from tests.services import wait_until
 from tests.streaming.conftest import ROLES, STREAMED, eventually, message, served, shares_services, toml
 
@@ -20,10 +21,7 @@ PASSWORD = "hush 'hush'; secret"
 @pytest.fixture
 def guarded(tmp_path):
     """Yields the settings for it."""
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = ["req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=test", "-days", "2"]
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(["openssl", *request, *names, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    certificate, key = make_certificate(tmp_path)
     (tmp_path / "both.pem").write_text(key.read_text() + certificate.read_text())
     ports = free_ports(["guarded", "plain", "controller"], {})
     listeners = {"SASL_SSL": "guarded", "PLAINTEXT": "plain", "CONTROLLER": "controller"}

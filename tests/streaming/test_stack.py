@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import time
+import urllib.request
 from collections import Counter
 
 import psutil
@@ -14,9 +16,8 @@ from confluent_kafka import Producer
 
 from featurectl import FeatureStore, StoreError
 from tests.conftest import at, command, definitions, event, run, values, write_project
-from tests.services import redis_client, wait_until
+from tests.services import redis_client, repeating, wait_until
 from tests.streaming.conftest import SECONDS, STREAMED, eventually, served, stack
-from tests.streaming.test_jobs import repeating
 
 KEYS = [f"key {number}" for number in range(50)]
 
@@ -92,6 +93,11 @@ def test_no_event_is_lost_or_counted_twice(folder):
             load.await_flow()
         load.check()
         assert store.status().views[0].generation == generation
+        for process in store.status().processes:
+            if process.metrics_url:
+                with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(process.metrics_url) as page:
+                    counted = rf'featurectl_worker_rows_total{{role="{process.name}",subject="\w+"}} [1-9]'
+                    assert re.search(counted, page.read().decode())
 
         with repeating(load.step):
             redis_client(up["online_store"]).flushall()

@@ -1,6 +1,6 @@
 """Binds views: their keys, aggregates and windows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featurectl.compiler import times
 from featurectl.compiler.aggregates import AGGREGATES
@@ -49,7 +49,8 @@ def bind_view(node: syntax.View, entities: Names[Entity], sources: Names[BoundSo
             node.name.span, f"view `{node.name.text}` has no features", "add one, such as `n = count() over 1d`"
         )
     by_names = tuple(dict.fromkeys(by.entity.text for by in node.by))
-    view = View(node.name.text, node.source.text, by_names, tuple(keys.values()), tuple(features.bound.values()))
+    bound = tuple(replace(feature, inclusive=node.inclusive) for feature in features.bound.values())
+    view = View(node.name.text, node.source.text, by_names, tuple(keys.values()), bound)
     return BoundView(view, features)
 
 

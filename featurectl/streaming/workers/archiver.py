@@ -12,6 +12,7 @@ from featurectl.streaming.archive import COMMIT_BYTES, archive
 from featurectl.streaming.kafka.cluster import Offsets
 from featurectl.streaming.kafka.member import Member, Place, offsets_after
 from featurectl.streaming.stream import Stream
+from featurectl.telemetry.workers import WorkerMetrics
 
 UPKEEP_SECONDS = 600
 _BATCH_SECONDS = 0.5
@@ -24,6 +25,7 @@ class Archiver:
         self._stream, self._source, self._name = stream, source, name
         self._names = stream.names.of_source(source)
         self._topic_id, _ = stream.kafka.describe(self._names.log)
+        self._metrics = WorkerMetrics("archiver", source.name)
         self._held: list[Any] = []
         self._archived_before: Offsets = {}
 
@@ -42,10 +44,12 @@ class Archiver:
                     if source not in stream.registry.current().plan.sources:
                         return  # These may have columns that only the new declaration knows.
                     committed_at = time.monotonic()
-                    archive(stream, source, self._topic_id, held)
+                    self._metrics.committed(held, archive(stream, source, self._topic_id, held), committed_at)
                     member.publish(offsets_after(held))
                     self._held = []
                     compaction.merge_small_files(stream.logs, source, _MERGING)
+                elif due and not held:
+                    self._metrics.idle()
                 if time.monotonic() - tidied_at > UPKEEP_SECONDS:
                     tidied_at = time.monotonic()
                     self.tidy()

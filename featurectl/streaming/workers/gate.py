@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -23,6 +24,7 @@ from featurectl.streaming.messages.incoming import Decoder
 from featurectl.streaming.messages.rejects import reject_message
 from featurectl.streaming.stream import Stream
 from featurectl.streaming.workers.duplicates import Duplicates
+from featurectl.telemetry.workers import WorkerMetrics
 
 _BATCH_SECONDS = 0.125
 _Outgoing = Iterator[dict[str, Any]]
@@ -34,6 +36,7 @@ class Gate:
         self._stream, self._source, self._name = stream, source, name
         self._names = stream.names.of_source(source)
         self._partitions = stream.kafka.describe(self._names.log)[1]
+        self._metrics, self._admitted = WorkerMetrics("gate", source.name), 0
         self._decoder = Decoder(stream.settings)
         self._duplicates: Duplicates | None = None
         # Arrow loads pandas when it first converts a list, which would hold up the first event.
@@ -56,9 +59,11 @@ class Gate:
             while not stop.is_set():
                 messages, duplicates = member.take(), self._duplicates
                 if not messages or not duplicates:
+                    self._metrics.idle()
                     continue
                 if self._source not in stream.registry.current().plan.sources:
                     return  # These may have been sent for the new declaration.
+                began, self._admitted = time.monotonic(), 0
                 outgoing = list(self._outgoing(messages, duplicates))
 
                 producer.begin_transaction()
@@ -72,6 +77,8 @@ class Gate:
                 producer.send_offsets_to_transaction(offsets, group, 3 * TIMEOUT)
                 producer.commit_transaction(3 * TIMEOUT)
                 duplicates.sent({partition: offset + 1 for topic, partition, offset in places if topic == names.log})
+                self._metrics.committed(messages, self._admitted, began)
+                self._metrics.rejects.inc(sum(topic == names.rejects for topic, _, _ in places))
 
     def _outgoing(self, messages: Sequence[Any], duplicates: Duplicates) -> _Outgoing:
         topic = self._names.pushes
@@ -107,6 +114,7 @@ class Gate:
             refuse(row, problem)
         firsts = duplicates.firsts(table)
         stamps = whole(table[source.time]).filter(firsts)
+        self._admitted += len(stamps)
         for message in events.log_messages(texts.filter(firsts), stamps, self._partitions, now, duplicates.load):
             yield message | {"topic": self._names.log}
 

@@ -12,6 +12,7 @@ from featurectl.streaming.stream import Stream
 from featurectl.streaming.workers.archiver import Archiver
 from featurectl.streaming.workers.gate import Gate
 from featurectl.streaming.workers.writer import Writer
+from featurectl.telemetry.workers import WorkerMetrics
 
 Role = Literal["gate", "archiver", "writer"]
 _WORKERS: dict[Role, Any] = {"gate": Gate, "archiver": Archiver, "writer": Writer}
@@ -24,6 +25,7 @@ class _Lane(threading.Thread):
         about = subject.name if isinstance(subject, Source) else f"{subject.view.name} ({subject.generation})"
         super().__init__(name=f"{role} of {about}", daemon=True)
         self._role, self._stream, self._subject, self._member = role, stream, subject, name
+        self._metrics = WorkerMetrics(role, subject.name if isinstance(subject, Source) else subject.view.name)
         self.stop = threading.Event()
 
     def run(self) -> None:
@@ -36,6 +38,7 @@ class _Lane(threading.Thread):
                     _WORKERS[self._role](self._stream, self._subject, self._member).run(self.stop)
                 self.stop.wait(_POLL_SECONDS)
             except Exception as error:
+                self._metrics.errors.inc()
                 if str(error) != last and not self.stop.is_set():
                     expected = isinstance(error, FeaturectlError | OSError)
                     logger.error("%s will try again: %s", self.name, error, exc_info=not expected)

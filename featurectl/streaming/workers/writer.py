@@ -11,6 +11,7 @@ from featurectl.streaming.kafka.cluster import Offsets
 from featurectl.streaming.kafka.member import Member, Place
 from featurectl.streaming.messages.tiles import TileFormat
 from featurectl.streaming.stream import Stream
+from featurectl.telemetry.workers import WorkerMetrics
 
 _BATCH_SECONDS = 0.125
 _CHECK_SECONDS = 1.0
@@ -22,6 +23,7 @@ class Writer:
         self._names = stream.names.of_job(job.generation)
         self._format = TileFormat(job.view, job.generation)
         self._feed = Feed(stream.generations, job.view, job.generation)
+        self._metrics = WorkerMetrics("writer", job.view.name)
         self._feed.warm()
         self._next: Offsets = {}
 
@@ -32,16 +34,20 @@ class Writer:
         with closing(member):
             while not stop.is_set():
                 if messages := member.take():
+                    began = time.monotonic()
                     start = {p: m.offset() for p, m in {m.partition(): m for m in reversed(messages)}.items()}
                     end = {p: m.offset() + 1 for p, m in {m.partition(): m for m in messages}.items()}
                     keys, tiles = self._format.read([message.value() for message in messages])
                     if self._feed.merge(keys, tiles, start, end):
                         self._next |= end
+                        self._metrics.committed(messages, len(keys), began)
                     elif self._stored(list(end)) is None:
                         stop.wait(_CHECK_SECONDS)  # Nothing reads this generation's rows any more.
                         continue
                     else:
                         member.rewind()
+                else:
+                    self._metrics.idle()
                 if self._next and time.monotonic() - checked_at > _CHECK_SECONDS:
                     checked_at = time.monotonic()
                     member.publish({(names.tiles, partition): offset for partition, offset in self._next.items()})

@@ -1,0 +1,1 @@
+"""Feast's SDK on a featurectl project, and Feast's repositories as `.feat` files. Only this imports Feast."""

@@ -1,0 +1,71 @@
+"""What a lookup found."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.compiler.plan import Service
+from featurectl.compiler.types import INT_MIN, TIMESTAMP
+from featurectl.kernels.columns import Bytes, Ints, from_slots, known_in, whole
+
+PRESENT, NULL, UNSEEN = 1, 2, 3
+
+
+class ViewRows(NamedTuple):
+    """The distinct rows that were fetched of one view."""
+
+    name: str
+    times: Ints
+    """Of each row's newest event. INT_MIN for a key that has no row."""
+    readings: dict[str, Ints]
+    """By the view's name or alias, which of these rows each request row got: -1 if its key is null."""
+
+    @property
+    def fetched(self) -> int:
+        return len(self.times)
+
+    @property
+    def missed(self) -> int:
+        return int(np.count_nonzero(self.times == INT_MIN))
+
+    @property
+    def newest(self) -> int:
+        return int(self.times.max(initial=INT_MIN))
+
+
+@dataclass(slots=True)
+class Answer:
+    service: Service
+    table: pa.Table
+    time: int
+    views: list[ViewRows]
+    plan_version: int = 0
+
+    def newest(self) -> dict[str, Ints]:
+        """By view or alias, the time of the newest event behind each request row, or INT_MIN."""
+        return {
+            name: np.append(view.times, INT_MIN)[rows] for view in self.views for name, rows in view.readings.items()
+        }
+
+    def freshness(self) -> pa.Table:
+        return pa.table({name: from_slots(times, times != INT_MIN, TIMESTAMP) for name, times in self.newest().items()})
+
+    def readings(self) -> list[str | None]:
+        """The view or alias that each output is a feature of. None for a service's own expression."""
+        outputs = self.service.outputs
+        return [str(output.expr.value).partition(".")[0] if "__" in output.name else None for output in outputs]
+
+    def statuses(self) -> list[Bytes]:
+        """For each output. A null key is NULL, not UNSEEN."""
+        unseen = {
+            name: np.append(view.times == INT_MIN, False)[rows]
+            for view in self.views
+            for name, rows in view.readings.items()
+        }
+        statuses = [np.where(known_in(whole(column)), PRESENT, NULL).astype(np.uint8) for column in self.table.columns]
+        for reading, codes in zip(self.readings(), statuses, strict=True):
+            if reading:
+                codes[unseen[reading]] = UNSEEN
+        return statuses

@@ -1,0 +1,86 @@
+"""API keys. Only their hashes are stored."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from featurectl.errors import InputError, NotFoundError, newer_format, suggest
+from featurectl.registry.database import Database
+
+FORMAT = 1
+ALL = "*"
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    name: str
+    read: tuple[str, ...]
+    """Services, or ALL."""
+    push: tuple[str, ...]
+    """Sources, or ALL."""
+    rows_per_second: int | None
+    revoked: bool
+    requests: int
+    rows: int
+
+
+def digest(secret: str) -> str:
+    """A key is 256 random bits, so it needs no salt and no slow hash."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class ApiKeys:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def by_digest(self) -> dict[str, ApiKey]:
+        columns = "digest, name, scope, revoked, requests, row_count"
+        found = {}
+        for hashed, name, text, revoked, requests, rows in self._database.query(
+            f"SELECT {columns} FROM featurectl_keys WHERE project = :project ORDER BY name"
+        ):
+            scope = json.loads(text)
+            if scope["format"] != FORMAT:
+                raise newer_format(f"the API key `{name}`", scope["format"])
+            read, push = tuple(scope["read"]), tuple(scope["push"])
+            found[hashed] = ApiKey(name, read, push, scope["rate"], bool(revoked), requests, rows)
+        return found
+
+    def add(self, name: str, read: Sequence[str], push: Sequence[str], rate: int | None) -> str:
+        """Returns the key, which nothing can show again."""
+        from featurectl.registry.tables import keys
+
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
+            raise InputError(
+                f"{name!r} cannot name a key", "use up to 100 letters, digits, dots, dashes and underscores"
+            )
+        if any(key.name == name for key in self.by_digest().values()):
+            raise InputError(f"there is a key called `{name}` already", "choose another name; revoked keys keep theirs")
+        secret = f"fck_{secrets.token_urlsafe(32)}"
+        scope = json.dumps({"format": FORMAT, "read": list(read), "push": list(push), "rate": rate})
+        row = {"project": self._database.project, "name": name, "digest": digest(secret), "scope": scope}
+        with self._database.transaction() as connection:
+            connection.execute(keys.insert().values(row))
+        return secret
+
+    def revoke(self, name: str) -> None:
+        from featurectl.registry.tables import keys
+
+        names = [key.name for key in self.by_digest().values()]
+        if name not in names:
+            raise NotFoundError(f"there is no key called `{name}`", suggest(name, names, "keys"))
+        with self._database.transaction() as connection:
+            named = keys.update().where(keys.c.project == self._database.project, keys.c.name == name)
+            connection.execute(named.values(revoked=True))
+
+    def count(self, usage: Mapping[str, tuple[int, int]]) -> None:
+        """Adds requests and rows to each named key's totals."""
+        from featurectl.registry.tables import keys
+
+        with self._database.transaction() as connection:
+            for name, (requests, rows) in usage.items():
+                named = keys.update().where(keys.c.project == self._database.project, keys.c.name == name)
+                connection.execute(named.values(requests=keys.c.requests + requests, row_count=keys.c.row_count + rows))

@@ -1,0 +1,198 @@
+"""Moves values into and out of the protocol's columns. Arrow's own conversions are avoided: they import pandas."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.errors import InputError
+
+INT, FLOAT, STRING, BOOL, TIMESTAMP, VECTOR = range(1, 7)
+_FIELDS = {INT: "ints", FLOAT: "floats", STRING: "strings", BOOL: "bools", TIMESTAMP: "ints", VECTOR: "vectors"}
+_FIXED = {INT: pa.int64(), FLOAT: pa.float64(), TIMESTAMP: pa.timestamp("us", "UTC")}
+_FIXED_CODES = {type_.id: code for code, type_ in _FIXED.items()}
+_PYTHON: dict[type, tuple[int, Any]] = {int: (INT, 0), float: (FLOAT, 0.0), str: (STRING, ""), bool: (BOOL, False)}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def write_request(columns: Any, data: Any) -> None:
+    """The client does not know the declared types, so values go as what they are, and the server converts them."""
+    for name, given in _named(data).items():
+        is_single = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+        is_single = is_single or getattr(given, "ndim", 1) == 0
+        try:
+            columns.add(name=str(name), broadcast=is_single, **_fields([given] if is_single else _listed(given)))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"column `{name}` cannot be sent: {error}", "correct its values") from None
+
+
+def _named(data: Any) -> Mapping[Any, Any]:
+    if isinstance(data, Mapping):
+        return data
+    if hasattr(data, "__arrow_c_stream__"):
+        table = pa.table(data)
+        return dict(zip(table.column_names, table.columns, strict=True))
+    if isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
+        return {name: [record.get(name) for record in data] for name in dict.fromkeys(chain.from_iterable(data))}
+    hint = "give a dict of lists, a list of dicts, or a pandas, Polars or Arrow table"
+    raise InputError(f"the request cannot be of type {type(data).__name__}", hint)
+
+
+def _listed(values: Any) -> list[Any]:
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":
+        values = values.astype("datetime64[us]")
+    for method in ("to_pylist", "tolist"):
+        if hasattr(values, method):
+            return list(getattr(values, method)())
+    return list(values)
+
+
+def _fields(values: list[Any]) -> dict[str, Any]:
+    kinds = set(map(type, values))
+    if not kinds <= _PYTHON.keys():
+        values = list(map(_plain, values))
+        kinds = set(map(type, values))
+    nulls = [value is None for value in values] if type(None) in kinds else []
+    kinds.discard(type(None))
+    kind = kinds.pop() if len(kinds) == 1 else None
+    if kind in _PYTHON:
+        code, zero = _PYTHON[kind]
+        filled = [zero if value is None else value for value in values] if nulls else values
+        if code != INT or -(2**63) <= min(filled) <= max(filled) < 2**63:
+            return {"type": code, _FIELDS[code]: filled, "nulls": nulls}
+    if kind is list and len(sizes := {len(value) for value in values if value is not None}) == 1:
+        size = sizes.pop()
+        numbers = list(chain.from_iterable(value or [0.0] * size for value in values))
+        if size and set(map(type, numbers)) == {float}:
+            return {"type": VECTOR, "vectors": numbers, "vector_size": size, "nulls": nulls}
+    if kind is datetime:
+        micros = [(value - _EPOCH) // timedelta(microseconds=1) if value else 0 for value in values]
+        return {"type": TIMESTAMP, "ints": micros, "nulls": nulls}
+    # Whatever is mixed or odd goes as text, which the server reads as it would a file's.
+    texts = ["" if v is None else json.dumps(v, default=float) if isinstance(v, list) else str(v) for v in values]
+    return {"type": STRING, "strings": texts, "nulls": nulls}
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and value != value):
+        return None
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, datetime):
+        return datetime.combine(value.date(), value.time(), value.tzinfo or UTC)
+    if isinstance(value, bytes):
+        return value.decode()
+    return list(value) if isinstance(value, tuple) else value.isoformat() if isinstance(value, date) else value
+
+
+def rows_in(columns: Iterable[Any]) -> int:
+    lists = (
+        (c.ints, c.floats, c.strings, c.bools, c.nulls, range(len(c.vectors) // max(c.vector_size, 1))) for c in columns
+    )
+    return max(map(len, chain.from_iterable(lists)), default=0)
+
+
+def read_request(columns: Iterable[Any]) -> dict[str, Any]:
+    request: dict[str, Any] = {}
+    for column in columns:
+        if column.name in request:
+            raise _malformed(column, "is given twice")
+        values = _values(column)
+        if column.broadcast and len(values) != 1:
+            raise _malformed(column, f"is broadcast, but has {len(values)} values")
+        request[column.name] = values[0] if column.broadcast else values
+    return request
+
+
+def _values(column: Any) -> list[Any]:
+    filled = [name for name in dict.fromkeys(_FIELDS.values()) if len(getattr(column, name))]
+    field = _FIELDS.get(column.type) or (filled or ["ints"])[0]
+    if filled not in ([], [field]):
+        raise _malformed(column, f"has values in {' and '.join(filled)}, where only {field} may have them")
+    values: list[Any] = getattr(column, field)[:]
+    if field == "vectors" and values:
+        size = column.vector_size
+        if not size or len(values) % size:
+            raise _malformed(column, f"has {len(values)} numbers, which is no multiple of its vector_size, {size}")
+        values = [values[start : start + size] for start in range(0, len(values), size)]
+    if column.type == TIMESTAMP:
+        values = list(np.array(values, "datetime64[us]"))
+    if len(column.nulls) not in (0, len(values)):
+        raise _malformed(column, f"has {len(values)} values, but {len(column.nulls)} entries in nulls")
+    return [None if null else v for v, null in zip(values, column.nulls, strict=True)] if column.nulls else values
+
+
+def _malformed(column: Any, fault: str) -> InputError:
+    return InputError(f"column `{column.name}` {fault}", "features.proto describes a column")
+
+
+def write_table(columns: Any, table: pa.Table, statuses: Sequence[Any] = ()) -> None:
+    for name, chunks in zip(table.column_names, table.columns, strict=True):
+        array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        _write_array(columns.add(name=name), array)
+    for column, codes in zip(columns, statuses, strict=False):
+        column.statuses = codes.tobytes()
+
+
+def _write_array(column: Any, array: pa.Array) -> None:
+    buffers, start, size, known = array.buffers(), array.offset, len(array), None
+    if array.null_count:
+        known = _bits(buffers[0], start, size)
+        column.nulls = (known ^ 1).tobytes()
+    values: Any
+    if code := _FIXED_CODES.get(array.type.id):
+        values = np.frombuffer(buffers[1], np.int64, size, start * 8) if size else np.zeros(0)
+    elif array.type == pa.bool_():
+        code, values = BOOL, _bits(buffers[1], start, size)
+    elif array.type == pa.string():
+        column.type = STRING
+        column.strings.extend([text or "" for text in array.to_pylist()])
+        return
+    else:
+        code, width = VECTOR, array.type.list_size
+        flat = array.values.slice(start * width, size * width)
+        values = np.frombuffer(flat.buffers()[1] or b"", np.int32, len(flat), flat.offset * 4).reshape(size, width).T
+        column.vector_size = width
+    column.type = code
+    # Floats are handled as their bits, so that whatever stands under a null becomes zero.
+    setattr(column, _FIELDS[code], (values if known is None else values * known).T.tobytes())
+
+
+def _bits(buffer: pa.Buffer | None, start: int, size: int) -> Any:
+    packed = np.frombuffer(buffer or b"", np.uint8)[start // 8 : (start + size + 7) // 8]
+    return np.unpackbits(packed, bitorder="little")[start % 8 :][:size]
+
+
+def read_table(columns: Sequence[Any], rows: int) -> pa.Table:
+    return pa.Table.from_arrays([_read_array(column, rows) for column in columns], [column.name for column in columns])
+
+
+def _read_array(column: Any, rows: int) -> pa.Array:
+    nulls, code = column.nulls, column.type
+    known = _bitmap(np.frombuffer(nulls, np.uint8) ^ 1) if nulls else None
+    if code in _FIXED:
+        return pa.Array.from_buffers(_FIXED[code], rows, [known, pa.py_buffer(getattr(column, _FIELDS[code]))])
+    if code == BOOL:
+        return pa.Array.from_buffers(pa.bool_(), rows, [known, _bitmap(np.frombuffer(column.bools, np.uint8))])
+    if code == STRING:
+        return strings(column.strings, known)
+    size = column.vector_size
+    numbers = pa.Array.from_buffers(pa.float32(), rows * size, [None, pa.py_buffer(column.vectors)])
+    return pa.Array.from_buffers(pa.list_(pa.float32(), size), rows, [known], children=[numbers])
+
+
+def strings(texts: Iterable[str], known: pa.Buffer | None = None) -> pa.Array:
+    encoded = list(map(str.encode, texts))
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.Array.from_buffers(
+        pa.string(), len(encoded), [known, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    )
+
+
+def _bitmap(flags: Any) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))

@@ -1,0 +1,196 @@
+"""What every route does, whichever protocol it speaks: check the key and the limits, queue the work, and count it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Service
+from featurectl.errors import FeaturectlError, StoreError, TooLargeError
+from featurectl.kernels.convert import read_time
+from featurectl.lifecycle import upkeep
+from featurectl.lifecycle.lookups import Lookups, Selection
+from featurectl.lifecycle.project import Project
+from featurectl.offline.intake import Ingested
+from featurectl.online.answer import Answer
+from featurectl.registry.keys import ApiKey, ApiKeys
+from featurectl.serving import access, metrics
+from featurectl.serving.protocol import codes_of
+from featurectl.serving.queue import WorkQueue
+
+DEFAULT_SECONDS = 30.0
+_STORE_SECONDS = 1.0
+_MAX_RESPONSE_BYTES = 256 << 20
+_QUEUED_ROWS, _QUEUED_PUSHES = 50_000, 16
+_Reply = TypeVar("_Reply")
+logger = logging.getLogger("featurectl.serve")
+
+
+@dataclass(slots=True)
+class Call:
+    deadline: float
+    key: ApiKey | None = None
+    subject: str = ""
+    """Set only once the plan is known to have it, so that callers cannot make up labels."""
+    rows: int = 0
+
+
+class Desk:
+    def __init__(self, root: Path, shared: Path, checks_keys: bool) -> None:
+        self.project = Project(root, store_timeout=_STORE_SECONDS)
+        self.settings = self.project.workspace.settings
+        self.access = access.Access(ApiKeys(self.project.registry.database), shared, checks_keys)
+        self.is_draining = False
+        self._writing = Project(root)
+        self._lookups = Lookups(self.project)
+        self._lookups.warm()
+        # More threads would only contend for the interpreter. Two let one wait for the store.
+        self._reads = WorkQueue(2, self.settings.max_queue, _QUEUED_ROWS)
+        self._pushes = WorkQueue(2, _QUEUED_PUSHES, self.settings.max_rows)
+        self._outage: tuple[float, StoreError] | None = None
+        self._logged: dict[str, float] = {}
+
+    @contextmanager
+    def call(self, route: str, secret: str | None, seconds: float | None) -> Iterator[Call]:
+        began, code = time.monotonic(), "OK"
+        call = Call(began + (DEFAULT_SECONDS if seconds is None else seconds))
+        try:
+            call.key = self.access.identify(secret)
+            yield call
+            metrics.ROWS.labels(route, call.subject).inc(call.rows)
+        except asyncio.CancelledError:
+            code = "DEADLINE_EXCEEDED" if time.monotonic() > call.deadline - 0.01 else "CANCELLED"
+            raise
+        except Exception as error:
+            code = codes_of(error)[0]
+            self._log(route, call, code, error)
+            if isinstance(error, FeaturectlError):
+                raise
+            raise FeaturectlError("the server failed on this request", "its log has the cause") from None
+        finally:
+            metrics.REQUESTS.labels(route, call.subject, code).inc()
+            metrics.SECONDS.labels(route, call.subject).observe(time.monotonic() - began)
+
+    async def lookup(
+        self,
+        call: Call,
+        chosen: str | Selection,
+        rows: int,
+        request: Callable[[], Any],
+        at: str | None,
+        reply: Callable[[Answer], _Reply],
+    ) -> _Reply:
+        """`request` and `reply` do a protocol's decoding and encoding, which belong off the event loop."""
+        access.require_read(call.key, chosen if isinstance(chosen, str) else chosen.service)
+
+        def check(service: Service) -> None:
+            call.subject = service.name
+            if call.key and not access.may_read(call.key, service.name):
+                self._require_features(call.key, service)
+            width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
+            _limit(rows, _MAX_RESPONSE_BYTES // max(width, 1), "for rows this wide")
+
+        def work() -> _Reply:
+            with self._guarding_the_store():
+                answer = self._lookups.answer(chosen, request(), None if at is None else read_time(at, "`at`"), check)
+            call.rows = answer.table.num_rows
+            for view in answer.views:
+                metrics.FETCHES.labels(view.name).inc(view.fetched)
+                if view.missed:
+                    metrics.MISSES.labels(view.name).inc(view.missed)
+                if view.missed < view.fetched:
+                    metrics.FRESHNESS.labels(view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
+            return reply(answer)
+
+        return await self._queued(self._reads, call, rows, work)
+
+    async def push(self, call: Call, source: str, rows: int, events: Callable[[], Any]) -> Ingested:
+        access.require_push(call.key, source)
+
+        def work() -> Ingested:
+            call.subject = self._writing.applied().plan.source(source).name
+            result = upkeep.push(self._writing, source, events())
+            call.rows = result.events
+            return result
+
+        return await self._queued(self._pushes, call, rows, work)
+
+    def check_ready(self) -> None:
+        if self.is_draining:
+            raise StoreError("the server is stopping", "ask another")
+        with self._guarding_the_store():
+            self._lookups.check_store()
+
+    def keep_house(self) -> None:
+        """Called every second, off the event loop."""
+        metrics.QUEUED.set(self._reads.requests + self._pushes.requests)
+        self.access.refresh()
+        self.access.save_usage()
+        metrics.PLAN.set(self.project.registry.current().version)
+
+    def close(self) -> None:
+        self._reads.close()
+        self._pushes.close()
+        self.access.save_usage()
+
+    async def _queued(self, queue: WorkQueue, call: Call, rows: int, work: Callable[[], _Reply]) -> _Reply:
+        _limit(rows, self.settings.max_rows, "by the setting `max_rows`")
+        queue.check_room()
+        if call.key:
+            self.access.charge(call.key, rows)
+        return await queue.run(work, rows, call.deadline)
+
+    @contextmanager
+    def _guarding_the_store(self) -> Iterator[None]:
+        """A store that hangs is not waited for by every request, but tried again once a second."""
+        began, outage = time.monotonic(), self._outage
+        if outage and began < outage[0]:
+            raise StoreError(outage[1].message, outage[1].hint)
+        if outage:
+            self._outage = began + 2 * _STORE_SECONDS, outage[1]
+        try:
+            yield
+        except StoreError as error:
+            hung = time.monotonic() - began > _STORE_SECONDS / 2
+            self._outage = (time.monotonic() + _STORE_SECONDS, error) if hung else None
+            raise
+        self._outage = None
+
+    def _require_features(self, key: ApiKey, wanted: Service) -> None:
+        """Features that are asked for one by one must each be an output of a service that the key may read."""
+        allowed = {
+            f"{lookup.view}:{feature}"
+            for service in self.project.applied().plan.services
+            if access.may_read(key, service.name)
+            for lookup in service.lookups
+            for feature in lookup.features
+            if any(output.name == f"{lookup.name}__{feature}" for output in service.outputs)
+        }
+        for name in {f"{lookup.view}:{feature}" for lookup in wanted.lookups for feature in lookup.features} - allowed:
+            raise access.out_of_scope(key, f"read `{name}`")
+
+    def _log(self, route: str, call: Call, code: str, error: Exception) -> None:
+        """At most once a second for each code, so that an outage does not flood the log. The metrics count all."""
+        if time.monotonic() - self._logged.get(code, float("-inf")) < 1:
+            return
+        self._logged[code] = time.monotonic()
+        fields = {"route": route, "subject": call.subject, "code": code, "key": call.key and call.key.name}
+        level = logging.ERROR if code in ("INTERNAL", "UNAVAILABLE") else logging.WARNING
+        # A caller's values stay out of the log.
+        message = "a request was refused" if code == "INVALID_ARGUMENT" else str(getattr(error, "message", error))[:500]
+        logger.log(level, "%s", message, exc_info=not isinstance(error, FeaturectlError), extra={"fields": fields})
+
+
+def _limit(rows: int, most: int, why: str) -> None:
+    if rows > most:
+        raise TooLargeError(f"the request has {rows:,} rows, and the most is {most:,}, {why}", "send it in parts")
+
+
+def secret_of(authorization: str | None, api_key: str | None) -> str | None:
+    scheme, _, token = (authorization or "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else api_key

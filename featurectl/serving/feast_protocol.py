@@ -1,0 +1,179 @@
+"""Feast's requests and responses, in terms of a plan's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Column, Expr, Lookup, Output, Plan, Service
+from featurectl.compiler.types import INT_MIN, TIMESTAMP, Type
+from featurectl.errors import InputError
+from featurectl.kernels.columns import known_in, whole
+from featurectl.kernels.convert import convert
+from featurectl.online.answer import UNSEEN, Answer
+
+STATUSES = ("INVALID", "PRESENT", "NULL_VALUE", "NOT_FOUND")
+_PRESENT = 1
+_FIELDS = {"int": "int64_val", "timestamp": "unix_timestamp_val", "float": "double_val", "bool": "bool_val"}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A view under another name, with other columns for its keys."""
+
+    view: str
+    columns: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class FeastSelection:
+    """A service, or else features as `VIEW:FEATURE`."""
+
+    service: str | None
+    references: tuple[str, ...]
+    given: frozenset[str]
+
+    def __call__(self, plan: Plan) -> Service:
+        if self.service is None:
+            return service_of(plan, self.references, {})
+        service = plan.service(self.service)
+        # Feast's registry does not know of inputs, so its callers may not either.
+        absent = {column.name for column in service.inputs} - self.given
+        outputs = []
+        for output in service.outputs:
+            if absent.isdisjoint(leaf.value for leaf in output.expr.leaves("column")):
+                outputs.append(output)
+            else:
+                absent.add(output.name)
+        inputs = tuple(column for column in service.inputs if column.name in self.given)
+        return replace(service, inputs=inputs, outputs=tuple(outputs))
+
+
+def selection(service: str | None, references: Iterable[str], given: Iterable[str]) -> FeastSelection:
+    references = tuple(references)
+    if bool(service) == bool(references):
+        raise InputError("the request must have either `feature_service` or `features`", "give one of the two")
+    return FeastSelection(service or None, references, frozenset(given))
+
+
+def service_of(plan: Plan, references: Sequence[str], projections: Mapping[str, Projection]) -> Service:
+    wanted: dict[str, list[str]] = {}
+    outputs = []
+    for reference in dict.fromkeys(references):
+        name, colon, feature = reference.partition(":")
+        if not colon:
+            raise InputError(f"`features`: {reference!r:.200} names no feature", "write each as VIEW:FEATURE")
+        type_ = plan.view(projections[name].view if name in projections else name).feature(feature).type
+        wanted.setdefault(name, []).append(feature)
+        outputs.append(Output(f"{name}__{feature}", Expr("feature", type_, value=f"{name}.{feature}")))
+    keys: dict[Column, None] = {}
+    lookups = []
+    for name, features in wanted.items():
+        projection = projections.get(name, Projection(name, {}))
+        view = plan.view(projection.view)
+        columns = [Column(projection.columns.get(key.name, key.name), key.type) for key in view.keys]
+        keys |= dict.fromkeys(columns)
+        lookups.append(Lookup(name, view.name, tuple(column.name for column in columns), tuple(features)))
+    return Service("", tuple(keys), (), tuple(lookups), tuple(outputs))
+
+
+def output_names(service: Service, full: bool) -> list[str]:
+    names = [
+        output.name if full or "__" not in output.name else str(output.expr.value).partition(".")[2]
+        for output in service.outputs
+    ]
+    taken = [*names, *(column.name for column in service.keys)]
+    for name in [name for name in names if taken.count(name) > 1]:
+        raise InputError(f"more than one column would be called `{name}`", "set `full_feature_names` to true")
+    return names
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    type: Type
+    values: list[Any]
+    """A time is in whole seconds, as Feast has it."""
+    statuses: list[int]
+    seconds: Sequence[int]
+    """The time of each row's newest event. The features of one view share this list."""
+
+
+def results(answer: Answer, request: Mapping[str, Any], full_names: bool) -> list[Result]:
+    """The keys, then the features. A count of 0 is PRESENT even for an unseen entity, as that is what training saw."""
+    service, rows = answer.service, answer.table.num_rows
+    none = [0] * rows
+    seconds = {name: np.where(t == INT_MIN, 0, t // times.SECOND).tolist() for name, t in answer.newest().items()}
+    found = [
+        Result(key.name, key.type, _plain(convert(key.name, request[key.name], key.type)[0]), [_PRESENT] * rows, none)
+        for key in service.keys
+    ]
+    names, arrays = output_names(service, full_names), map(whole, answer.table.columns)
+    for name, output, array, codes, reading in zip(
+        names, service.outputs, arrays, answer.statuses(), answer.readings(), strict=True
+    ):
+        codes[(codes == UNSEEN) & known_in(array)] = _PRESENT
+        found.append(Result(name, output.expr.type, _plain(array), codes.tolist(), seconds.get(reading or "", none)))
+    return found
+
+
+def _plain(array: pa.Array) -> list[Any]:
+    if pa.types.is_timestamp(array.type):
+        return [micros and micros // times.SECOND for micros in array.cast(pa.int64()).to_pylist()]
+    return list(array.to_pylist())
+
+
+def as_json(found: Sequence[Result]) -> dict[str, Any]:
+    stamps: dict[int, list[str]] = {}
+    for result in found:
+        if id(result.seconds) not in stamps:
+            instants = np.array(result.seconds, "datetime64[s]")
+            stamps[id(result.seconds)] = np.datetime_as_string(instants, timezone="UTC").tolist()
+    return {
+        "metadata": {"feature_names": [result.name for result in found]},
+        "results": [
+            {
+                "values": result.values,
+                "statuses": list(map(STATUSES.__getitem__, result.statuses)),
+                "event_timestamps": stamps[id(result.seconds)],
+            }
+            for result in found
+        ],
+    }
+
+
+def as_message(found: Sequence[Result], kind: Any) -> Any:
+    """`kind` is a class of `feast.serving.GetOnlineFeaturesResponse`."""
+    response = kind()
+    response.metadata.feature_names.val.extend(result.name for result in found)
+    stamps: dict[int, bytes] = {}
+    for result in found:
+        vector = response.results.add()
+        if id(result.seconds) not in stamps:
+            stamps[id(result.seconds)] = type(vector)(
+                event_timestamps=[{"seconds": second} for second in result.seconds]
+            ).SerializeToString()
+        vector.MergeFromString(stamps[id(result.seconds)])
+        vector.statuses.extend(result.statuses)
+        add, field = vector.values.add, _FIELDS.get(result.type.kind, "string_val")
+        for value in result.values:
+            added = add()
+            if value is not None and result.type.size:
+                added.float_list_val.val.extend(value)
+            elif value is not None:
+                setattr(added, field, value)
+    return response
+
+
+def python_value(value: Any) -> Any:
+    """Of a `feast.types.Value`."""
+    field = value.WhichOneof("val")
+    if field in (None, "null_val"):
+        return None
+    held = getattr(value, field)
+    if field == _FIELDS[TIMESTAMP.kind]:
+        return np.datetime64(held, "s")
+    return list(held.val) if hasattr(held, "val") else held

@@ -1,0 +1,121 @@
+"""The gRPC services: ours, Feast's, health and reflection."""
+
+from collections.abc import Awaitable, Callable
+from importlib import metadata
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from featurectl.errors import FeaturectlError, InputError
+from featurectl.online.answer import Answer
+from featurectl.registry import feast_protos
+from featurectl.serving import access, columns, feast_protocol, protocol
+from featurectl.serving.desk import Call, Desk, secret_of
+
+_FEAST = "feast.serving.ServingService"
+SERVICES = ("", protocol.SERVICE, _FEAST)
+_Route = Callable[[Desk, Call, Any], Awaitable[bytes]]
+
+
+async def _lookup(desk: Desk, call: Call, message: Any) -> bytes:
+    def reply(answer: Answer) -> bytes:
+        response = protocol.LookupResponse(rows=answer.table.num_rows, plan_version=answer.plan_version)
+        columns.write_table(response.features, answer.table, answer.statuses() if message.details else ())
+        if message.details:
+            columns.write_table(response.freshness, answer.freshness())
+        return bytes(response.SerializeToString())
+
+    given = message.columns
+    return await desk.lookup(
+        call, message.service, columns.rows_in(given), lambda: columns.read_request(given), message.at or None, reply
+    )
+
+
+async def _push(desk: Desk, call: Call, message: Any) -> bytes:
+    given = message.columns
+    result = await desk.push(call, message.source, columns.rows_in(given), lambda: columns.read_request(given) or [])
+    response = protocol.PushResponse(events=result.events, duplicates=result.duplicates, warnings=result.warnings)
+    return bytes(response.SerializeToString())
+
+
+async def _feast_lookup(desk: Desk, call: Call, message: Any) -> bytes:
+    given = {**message.request_context, **message.entities}
+    chosen = feast_protocol.selection(message.feature_service, message.features.val, given)
+    request: dict[str, Any] = {}
+
+    def read() -> dict[str, Any]:
+        request.update({name: list(map(feast_protocol.python_value, values.val)) for name, values in given.items()})
+        return request
+
+    def reply(answer: Answer) -> bytes:
+        found = feast_protocol.results(answer, request, message.full_feature_names)
+        kind = feast_protos.serving_message("GetOnlineFeaturesResponse")
+        return bytes(feast_protocol.as_message(found, kind).SerializeToString())
+
+    return await desk.lookup(call, chosen, max((len(v.val) for v in given.values()), default=0), read, None, reply)
+
+
+async def _feast_info(desk: Desk, call: Call, message: Any) -> bytes:
+    access.require_read(call.key, None)
+    kind = feast_protos.serving_message("GetFeastServingInfoResponse")
+    return bytes(kind(version=metadata.version("feast")).SerializeToString())
+
+
+def _handler(desk: Desk, name: str, kind: Any, route: _Route) -> Any:
+    async def handle(data: bytes, context: Any) -> Any:
+        headers = dict(context.invocation_metadata() or ())
+        secret = secret_of(headers.get("authorization"), headers.get("x-api-key"))
+        try:
+            with desk.call(name, secret, context.time_remaining()) as call:
+                try:
+                    message = kind.FromString(data)
+                except DecodeError:
+                    raise InputError(
+                        f"this is not a {kind.DESCRIPTOR.full_name}", "check the client's .proto"
+                    ) from None
+                return await route(desk, call, message)
+        except FeaturectlError as error:
+            # The text travels in a header, which has little room.
+            text = f"{error.message[:1_000]}\nhint: {error.hint[:1_000]}".encode(errors="replace").decode()
+            await context.abort(grpc.StatusCode[protocol.codes_of(error)[0]], text)
+
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def grpc_server(desk: Desk) -> tuple[Any, Any]:
+    """The server, with no port yet, and its health service."""
+    server = grpc.aio.server(
+        options=[("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", int(desk.settings.max_request_bytes))]
+    )
+    feast = feast_protos.serving_message
+    for service, routes in {
+        protocol.SERVICE: {
+            "GetOnlineFeatures": ("grpc.lookup", protocol.LookupRequest, _lookup),
+            "Push": ("grpc.push", protocol.PushRequest, _push),
+        },
+        _FEAST: {
+            "GetOnlineFeatures": ("grpc.feast_lookup", feast("GetOnlineFeaturesRequest"), _feast_lookup),
+            "GetFeastServingInfo": ("grpc.feast_info", feast("GetFeastServingInfoRequest"), _feast_info),
+        },
+    }.items():
+        handlers = {method: _handler(desk, *route) for method, route in routes.items()}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+    servicer = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    pool = feast_protos.POOL
+    for file in (
+        protocol.FILE.SerializeToString(),
+        *(m.DESCRIPTOR.serialized_pb for m in (health_pb2, reflection_pb2)),
+    ):
+        pool.AddSerializedFile(file)
+    reflection.enable_server_reflection([*SERVICES[1:], health.SERVICE_NAME, reflection.SERVICE_NAME], server, pool)
+    return server, servicer
+
+
+async def set_health(servicer: Any, serving: bool) -> None:
+    response = health_pb2.HealthCheckResponse
+    for service in SERVICES:
+        await servicer.set(service, response.SERVING if serving else response.NOT_SERVING)

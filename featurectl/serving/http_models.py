@@ -1,0 +1,64 @@
+"""The bodies of HTTP requests and responses, which also make the OpenAPI description."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class LookupRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    request: dict[str, Any] = Field(
+        description="Each key and input: a list, or one value for all rows.", examples=[{"user_id": ["u1", "u2"]}]
+    )
+    at: str | None = Field(None, description="A time to look up at, for replays and tests. Default: now.")
+    details: bool = Field(False, description="Adds each value's status, and each row's freshness.")
+
+
+class LookupResponse(BaseModel):
+    plan_version: int
+    features: dict[str, list[Any]]
+    statuses: dict[str, list[Literal["present", "null", "unseen"]]] | None = None
+    freshness: dict[str, list[str | None]] | None = Field(
+        None, description="For each view or alias, the time of the newest event behind each row."
+    )
+
+
+class PushRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    events: list[dict[str, Any]] | dict[str, list[Any]] = Field(description="Objects, or a list for each column.")
+
+
+class PushResponse(BaseModel):
+    events: int
+    duplicates: int
+    warnings: list[str]
+
+
+class ServiceSchema(BaseModel):
+    """Each column's type, by its name."""
+
+    keys: dict[str, str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class FeastLookupRequest(BaseModel):
+    entities: dict[str, list[Any]]
+    request_context: dict[str, list[Any]] = {}
+    feature_service: str | None = None
+    features: list[str] | None = None
+    full_feature_names: bool = False
+
+
+class FeastPushRequest(BaseModel):
+    push_source_name: str
+    df: dict[str, list[Any] | dict[str, Any]]
+    to: Literal["online", "offline", "online_and_offline"] = Field("online", description="Events always go to both.")
+
+
+class Problem(BaseModel):
+    code: str = Field(description="gRPC's name for it.")
+    detail: str
+    hint: str

@@ -1,0 +1,112 @@
+"""`serve`: holds the ports, starts the workers, replaces any that dies, and drains them all at the end."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from featurectl.errors import FeaturectlError, InputError, StoreError
+from featurectl.lifecycle.project import Project
+from featurectl.registry.keys import ApiKeys
+from featurectl.serving import listening
+from featurectl.serving.listening import DRAIN_SECONDS, Listening, address_of
+from featurectl.telemetry.logs import log_as_json
+
+_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+logger = logging.getLogger("featurectl.serve")
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    grpc_port: int
+    http_port: int
+    workers: int
+    certificate: Path | None
+    key: Path | None
+    checks_keys: bool
+
+
+def serve(root: Path, options: Options, announce: Callable[[str, str], None], stop: threading.Event) -> None:
+    """`announce` is given the gRPC address and the HTTP URL once every worker is ready."""
+    project, host = Project(root), listening.resolve(options.host)
+    project.applied()
+    if options.checks_keys and not listening.is_loopback(host) and not ApiKeys(project.registry.database).by_digest():
+        hint = "make a key with `featurectl keys add`, or pass `--no-keys` to let them"
+        raise InputError(f"on {options.host}, anyone who can reach this machine could read and push", hint)
+    if options.grpc_port and options.grpc_port == options.http_port:
+        raise InputError(
+            f"gRPC and HTTP cannot share port {options.http_port}", "change `--grpc-port` or `--http-port`"
+        )
+    tls = listening.checked_tls(options.certificate, options.key)
+    with (
+        project.workspace.scratch() as shared,
+        listening.bind(host, options.grpc_port, "--grpc-port", shared=True) as grpc_socket,
+        listening.bind(host, options.http_port, "--http-port", shared=False) as http_socket,
+    ):
+        os.environ[_METRICS_VARIABLE] = str(shared)
+        where = Listening(project.workspace.root, shared, host, grpc_socket.getsockname()[1], tls, options.checks_keys)
+        workers = [_Worker(where, http_socket) for _ in range(options.workers)]
+        try:
+            if all(worker.await_ready(stop) for worker in workers):
+                url = f"http{'s' * bool(tls)}://{address_of(host, http_socket.getsockname()[1])}"
+                logger.info("serving", extra={"fields": {"grpc": address_of(host, where.grpc_port), "http": url}})
+                announce(address_of(host, where.grpc_port), url)
+            while not stop.wait(0.5):
+                workers = [worker if worker.process.is_alive() else worker.replaced() for worker in workers]
+        finally:
+            http_socket.close()
+            for worker in workers:
+                worker.process.terminate()
+            for worker in workers:
+                worker.process.join(DRAIN_SECONDS + 5)
+                worker.process.kill()
+    logger.info("stopped")
+
+
+class _Worker:
+    def __init__(self, where: Listening, http_socket: socket.socket) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._arguments = where, http_socket
+        self._ready, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=_main, args=(*self._arguments, theirs))
+        self.process.start()
+
+    def await_ready(self, stop: threading.Event) -> bool:
+        while not self._ready.poll(0.1):
+            if stop.is_set():
+                return False
+        try:
+            failure = self._ready.recv()
+        except EOFError:
+            failure = StoreError("a worker ended before it was ready", "its output is above")
+        if failure:
+            raise failure
+        return True
+
+    def replaced(self) -> "_Worker":
+        from prometheus_client.multiprocess import mark_process_dead
+
+        logger.error("worker %s ended with status %s, and is replaced", self.process.pid, self.process.exitcode)
+        mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
+        return _Worker(*self._arguments)
+
+
+def _main(where: Listening, http_socket: socket.socket, ready: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):  # The terminal sends these to all, and the parent acts on them.
+        signal.signal(number, signal.SIG_IGN)
+    log_as_json()
+    import uvloop
+
+    from featurectl.serving.worker import work
+
+    try:
+        uvloop.run(work(where, http_socket, ready))
+    except FeaturectlError as error:
+        ready.send(error)

@@ -1,0 +1,73 @@
+"""One of the server's processes: both protocols on one event loop."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import grpc
+import uvicorn
+
+from featurectl.errors import FeaturectlError
+from featurectl.serving.desk import Desk, logger
+from featurectl.serving.grpc_routes import grpc_server, set_health
+from featurectl.serving.http_routes import http_app
+from featurectl.serving.listening import DRAIN_SECONDS, Listening, address_of
+
+
+class _Http(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> None:
+    """It listens only once its kernels are warm. On SIGTERM it finishes the requests that it has, and returns."""
+    parent, stop = os.getppid(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    desk, tls = Desk(listening.root, listening.shared, listening.checks_keys), listening.tls
+    server, health = grpc_server(desk)
+    address = address_of(listening.host, listening.grpc_port)
+    if tls:
+        server.add_secure_port(address, grpc.ssl_server_credentials([(tls[1].read_bytes(), tls[0].read_bytes())]))
+    else:
+        server.add_insecure_port(address)
+    files: dict[str, Any] = {"ssl_certfile": tls[0], "ssl_keyfile": tls[1]} if tls else {}
+    config = uvicorn.Config(
+        http_app(desk), lifespan="off", log_config=None, access_log=False, server_header=False,
+        timeout_graceful_shutdown=DRAIN_SECONDS, timeout_keep_alive=75, ws="none", **files,
+    )  # fmt: skip
+    http = _Http(config)
+    gc.freeze()  # A full collection of all that has been imported would show in the P99.
+    await set_health(health, await _is_ready(desk))
+    await server.start()
+    serving = asyncio.create_task(http.serve([http_socket]))
+    while not http.started and not serving.done():
+        await asyncio.sleep(0.01)
+    ready.send(None)
+
+    while not stop.is_set() and not serving.done() and os.getppid() == parent:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), 1)
+        try:
+            await asyncio.to_thread(desk.keep_house)
+        except FeaturectlError as error:
+            logger.error("%s", error.message)
+        await set_health(health, await _is_ready(desk))
+
+    desk.is_draining = http.should_exit = True
+    await health.enter_graceful_shutdown()
+    await asyncio.gather(server.stop(DRAIN_SECONDS), serving)
+    desk.close()
+
+
+async def _is_ready(desk: Desk) -> bool:
+    try:
+        await asyncio.to_thread(desk.check_ready)
+    except FeaturectlError:
+        return False
+    return True

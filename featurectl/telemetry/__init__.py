@@ -1,0 +1,1 @@
+"""Metrics and logs of the long-running processes."""

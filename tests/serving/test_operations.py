@@ -1,0 +1,162 @@
+"""A server through reloads, outages, overload and its own end."""
+
+import asyncio
+import signal
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from featurectl import AsyncClient, Client, DeadlineError, OverloadError, StoreError, TooLargeError
+from featurectl.serving.queue import WorkQueue
+from tests.conftest import definitions, event, run, values
+from tests.services import certificate, free_port, redis_client, redis_server, repeating, wait_until
+from tests.serving.conftest import serving
+
+LOOKUP = "/v1/services/s/features"
+
+
+def test_workers_reload_under_load_and_sum_their_metrics(applied, folder, redis_url):
+    store = applied(definitions("f = sum(x)"), redis_url)
+    store.push("events", [event("a", 1, 3)])
+    seen = []
+    with serving(folder, "--workers", 2) as server, Client(server.grpc, connections=8) as client:
+
+        def over_grpc():
+            seen.append(values(client.get_online_features("s", {"k": ["a", "b"]}))[0])
+
+        def over_http():
+            seen.append(
+                tuple(f[0] for f in server.http(LOOKUP, {"request": {"k": ["a", "b"]}})[1]["features"].values())
+            )
+
+        with repeating(over_grpc, 0), repeating(over_http, 0):
+            for features, expected in (("f = sum(x * 2)", (6,)), ("f = max(x)  g = variance(x)", (3, None))):
+                wait_until(lambda: len(seen) > 20, "some lookups")
+                applied(definitions(features), redis_url)
+                wait_until(lambda expected=expected: seen[-1] == expected, "the new plan")
+        assert set(seen) == {(3,), (6,), (3, None)}
+        assert server.metric("featurectl_requests_total", subject="s", code="OK") == len(seen)
+        assert server.metric("featurectl_rows_total", subject="s") == 2 * len(seen)
+        assert server.metric("featurectl_missed_keys_total", view="v") == len(seen)
+        assert server.metric("featurectl_freshness_seconds_count") == len(seen)
+
+        killed, _ = server.workers()
+        killed.kill()
+        wait_until(lambda: len({worker.pid for worker in server.workers()} - {killed.pid}) == 2, "a new worker")
+        assert server.http("/ready")[0] == 200
+        assert any("is replaced" in entry["message"] for entry in server.logged())
+        assert "cannot listen" in run(folder, "serve", "--grpc-port", server.grpc.split(":")[1], code=1).stderr
+
+
+def test_an_outage_fails_fast_and_mends_itself(applied, folder):
+    def fails():
+        with pytest.raises(StoreError, match="the online store") as caught:
+            client.get_online_features("s", {"k": "a"})
+        assert server.http(LOOKUP, {"request": {"k": "a"}})[0] == server.http("/ready")[0] == 503
+        return str(caught.value)
+
+    def mends():
+        wait_until(lambda: server.http("/ready")[0] == 200, "the store")
+        assert values(client.get_online_features("s", {"k": "a"})) == [(1,)]
+
+    port = free_port()
+    with redis_server(port=port) as url:
+        store = applied(definitions("c = count()"), url)
+        store.push("events", [event("a", 1)])
+    with serving(folder) as server, Client(server.grpc) as client:
+        assert "Redis is running" in fails()
+        with redis_server(port=port):
+            assert "featurectl materialize" in fails()
+            store.materialize()
+            mends()
+            redis_client(url).client_pause(4_000)
+            assert "Timeout" in fails()
+            mends()
+        fails()
+        assert server.http("/health")[0] == 200
+
+
+def test_limits_overload_and_draining(applied, folder, redis_url, monkeypatch):
+    applied(definitions("c = count()"), redis_url)
+    for name, value in {"MAX_ROWS": 100, "MAX_REQUEST_BYTES": 5_000, "MAX_QUEUE": 4}.items():
+        monkeypatch.setenv(f"FEATURECTL_{name}", str(value))
+    with serving(folder) as server, Client(server.grpc) as client:
+        assert client.get_online_features("s", {"k": ["a"] * 100}).num_rows == 100
+        for keys, text in ((["a"] * 101, "max_rows"), (["a" * 5_000], "max")):
+            with pytest.raises(TooLargeError if len(keys) == 1 else ValueError, match=text):
+                client.get_online_features("s", {"k": keys})
+            bodies = {
+                LOOKUP: {"request": {"k": keys}},
+                "/get-online-features": {"feature_service": "s", "entities": {"k": keys}},
+                "/v1/sources/events/events": {"events": {"k": keys}},
+                "/push": {"push_source_name": "events", "df": {"k": keys}},
+            }
+            for path, body in bodies.items():
+                status, reply = server.http(path, body)
+                assert (status, text in reply["detail"]) == (413, True)
+
+        async def flood():
+            async with AsyncClient(server.grpc) as flooding:
+                await flooding.get_online_features("s", {"k": "a"})
+                redis_client(redis_url).client_pause(450)
+                calls = [asyncio.create_task(flooding.get_online_features("s", {"k": "a"})) for _ in range(20)]
+                await asyncio.wait(calls, return_when="FIRST_EXCEPTION")
+                status = server.http(LOOKUP, {"request": {"k": "a"}})[0]
+                return status, await asyncio.gather(*calls, return_exceptions=True)
+
+        # A slow machine may miss the pause, so it gets several tries.
+        status, outcomes = next(found for found in (asyncio.run(flood()) for _ in range(10)) if found[0] == 429)
+        assert sorted(isinstance(outcome, OverloadError) for outcome in outcomes) == [False] * 4 + [True] * 16
+
+        redis_client(redis_url).client_pause(400)
+        with pytest.raises(DeadlineError):
+            client.get_online_features("s", {"k": "a"}, timeout=0.02)
+        assert server.http(LOOKUP, {"request": {"k": "a"}}, x_timeout_ms="0.001")[0] == 504
+
+        # A push waits for Redis far longer than a lookup does.
+        redis = redis_client(redis_url)
+        redis.client_pause(4_000, all=False)
+        with ThreadPoolExecutor() as pool:
+            pushed = pool.submit(client.push, "events", [event("a", 1)], timeout=60)
+            wait_until(lambda: pushed.done() or redis.info("clients")["blocked_clients"], "the push to begin")
+            server.process.send_signal(signal.SIGTERM)
+            assert pushed.result().events == 1
+        assert server.process.wait(30) == 0
+        with pytest.raises(StoreError, match="featurectl serve"):
+            client.get_online_features("s", {"k": "a"})
+
+
+def test_work_that_has_waited_past_its_deadline_is_not_done():
+    done, release = [], threading.Event()
+
+    async def scenario():
+        queue = WorkQueue(1, 10, 10)
+        first = asyncio.create_task(queue.run(release.wait, 1, time.monotonic() + 60))
+        late = asyncio.create_task(queue.run(lambda: done.append(1), 9, time.monotonic() + 0.01))
+        await asyncio.sleep(0.05)
+        with pytest.raises(OverloadError):
+            queue.check_room()
+        release.set()
+        with pytest.raises(DeadlineError):
+            await late
+        await first
+        queue.check_room()
+
+    asyncio.run(scenario())
+    assert done == []
+
+
+def test_tls(applied, folder, tmp_path):
+    applied(definitions("c = count()"))
+    cert, key = certificate(tmp_path)
+    assert "cannot be used for TLS" in run(folder, "serve", "--tls-cert", key, "--tls-key", cert, code=1).stderr
+    with serving(folder, "--tls-cert", cert, "--tls-key", key) as server:
+        with Client(server.grpc, tls=cert) as client:
+            assert values(client.get_online_features("s", {"k": "a"})) == [(0,)]
+        for tls in (False, True):
+            with Client(server.grpc, tls=tls) as client, pytest.raises(StoreError, match="TLS"):
+                client.get_online_features("s", {"k": "a"})
+        assert server.http("/ready", context=ssl.create_default_context(cafile=cert))[0] == 200
