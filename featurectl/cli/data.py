@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from featurectl.cli.output import Json, announce_build, counted, note, plain, print_json, print_table, progress_bar
+from featurectl.cli.output import (
+    Json,
+    announce_build,
+    counted,
+    note,
+    noting_interrupts,
+    plain,
+    print_json,
+    print_table,
+    progress_bar,
+)
 from featurectl.compiler import times
 
 if TYPE_CHECKING:
@@ -41,7 +51,7 @@ def ingest(
     as_json: Json = False,
 ) -> None:
     """Append files to a source's log, all or nothing."""
-    with progress_bar(f"ingesting {source}") as progress:
+    with progress_bar(f"ingesting {source}") as progress, noting_interrupts():
         result = _store().ingest(
             source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress
         )

@@ -63,6 +63,17 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+@contextmanager
+def noting_interrupts() -> Iterator[None]:
+    """For work that can say how far it had got."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        for text in getattr(interrupt, "__notes__", ()):
+            note(f"interrupted: {text}")
+        raise
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

@@ -7,7 +7,6 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Plan
 from featurectl.errors import FeaturectlError, StoreError
 from featurectl.lifecycle.project import Project
-from featurectl.offline.log import Log
 from featurectl.online.generations import Generation
 from featurectl.stack.processes import ProcessStatus, processes
 from featurectl.streaming.flink.cluster import Cluster, FlinkJob
@@ -15,6 +14,7 @@ from featurectl.streaming.health import JobHealth, SourceHealth, job_health, sou
 from featurectl.streaming.kafka.cluster import Kafka
 from featurectl.streaming.stream import Stream
 
+_LATE_SECONDS = 60
 State = Literal["current", "streaming", "behind", "held", "missing", "unknown"]
 
 
@@ -90,9 +90,11 @@ def status(project: Project) -> Status:
         until = times.format_time(generation.until) if generation and generation.until is not None else None
         report.views.append(ViewStatus(view.name, view.version, state, generation.id if generation else None, until))
     report.processes = list(processes(project.workspace.root).values())
-    if project.workspace.settings.kafka_servers:
+    settings = project.workspace.settings
+    if settings.kafka_servers:
         _add_services(report, project, project.stream(applied.namespace), plan)
-    report.problems = _problems(report)
+    streamed = {view.name for view in plan.views if settings.kafka_servers and plan.source(view.source).topic}
+    report.problems += _problems(report, streamed, settings.archive_seconds)
     return report
 
 
@@ -118,30 +120,46 @@ def _add_stream(report: Status, stream: Stream, plan: Plan, running: dict[str, F
     for source, shown in zip(plan.sources, report.sources, strict=True):
         if topics >= {source.topic, *stream.names.of_source(source).topics}:
             shown.stream = source_health(stream, source)
+        elif source.topic:
+            missing = ", ".join(sorted({source.topic, *stream.names.of_source(source).topics} - topics))
+            report.problems.append(f"source `{source.name}` has no topic {missing}: run `featurectl materialize`")
     for view, listed in zip(plan.views, report.views, strict=True):
         source, job = plan.source(view.source), jobs.get(listed.generation or "")
         if source.topic and listed.generation:
             listed.state = "behind"
         if job and topics >= {stream.names.of_source(source).log, *stream.names.of_job(job.generation).topics}:
-            listed.job = job_health(stream, job, running.get(stream.names.in_flink(view.name, job.generation)))
+            name = stream.names.in_flink(view.name, job.generation)
+            listed.job = job_health(stream, job, running.get(name))
+            if listed.job.state not in ("running", "gone"):
+                cause = Cluster(stream.settings).last_failure(name) or "no failure is on record"
+                remedy = "if that lasts, run `featurectl materialize`"
+                report.problems.append(f"the Flink job of `{view.name}` is {listed.job.state} ({cause}): {remedy}")
             if listed.job.state != "gone" and job.load == stream.logs.open(source).load:
                 listed.state = "streaming"
 
 
-def _problems(report: Status) -> list[str]:
+def _problems(report: Status, streamed: set[str], archive_seconds: float) -> list[str]:
     problems = [error for error in (report.online_error, report.kafka.error, report.flink.error) if error]
     problems += [f"{p.name} is not running: see {p.log}" for p in report.processes if not p.running]
+    stages = []
     for source in report.sources:
-        if source.stream:
-            idle = {"gate": source.stream.gates, "archiver": source.stream.archivers}
-            problems += [f"no {role} is working on source `{source.name}`" for role, n in idle.items() if not n]
+        if health := source.stream:
+            stages.append(("gate", source.name, health.gates, health.gate_lag_seconds))
+            stages.append(("archiver", source.name, health.archivers, health.archiver_lag_seconds - archive_seconds))
+            if health.expired:
+                lost = f"{health.expired:,} messages of topic {health.topic} expired before the gate read them"
+                problems.append(f"{lost}: ingest those events from a file, and raise the topic's retention")
     for view in report.views:
-        if view.job and view.job.state != "running":
-            problems.append(f"the Flink job of view `{view.name}` is {view.job.state}")
-        if view.job and not view.job.writers:
-            problems.append(f"no writer is working on view `{view.name}`")
-        if report.kafka.bootstrap_servers and view.state == "missing":
-            problems.append(f"view `{view.name}` has no rows: run `featurectl materialize`")
+        if view.job:
+            stages.append(("writer", view.name, view.job.writers, view.job.writer_lag_seconds))
+        if view.name in streamed and view.state in ("behind", "missing"):
+            problems.append(f"the rows of view `{view.name}` are {view.state}: run `featurectl materialize`")
+    logs = {process.name: process.log for process in report.processes}
+    for role, name, members, lag in stages:
+        if not members or lag > _LATE_SECONDS:
+            fault = f"is over {_LATE_SECONDS} s behind" if members else "is not at work"
+            where = logs.get(role, f"the output of `featurectl worker {role}`")
+            problems.append(f"the {role} of `{name}` {fault}: see {where}")
     return problems
 
 

@@ -87,6 +87,9 @@ def push(project: Project, source: str, events: Any) -> intake.Ingested:
 def _put_online(project: Project, source: str) -> None:
     try:
         materialize(project, None, False, lambda _: None, source, verify=False)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("the events are in the log, but not online: run `featurectl materialize`")
+        raise
     except FeaturectlError as error:
         hint = f"do not push them again: {error.hint}, then run `featurectl materialize`"
         raise type(error)(f"the events are in the log, but not online: {error.message}", hint) from None

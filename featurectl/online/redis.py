@@ -91,7 +91,10 @@ class RedisStore:
                 self._refuse_eviction(_exchange(connection, [(b"INFO", b"memory")])[0])
                 return self._lend(connection, work)
         except redis.RedisError as error:
-            hint = "check that Redis is running and has memory to spare, and the setting `online_url`"
+            hint = (
+                "check that Redis is running and has memory to spare, and the setting `online_url`; "
+                "for local services, run `featurectl up`"
+            )
             raise StoreError(f"the online store {self.name} failed: {error}", hint) from None
 
     def _lend(self, connection: Any, work: Callable[[Any], _Result]) -> _Result:

@@ -23,6 +23,8 @@ class SourceHealth:
     archivers: int
     archiver_lag_seconds: float
     has_rejects: bool
+    expired: int
+    """Messages that Kafka has deleted unread. Once the gate goes on, only its log tells."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ def source_health(stream: Stream, source: Source) -> SourceHealth:
         kafka.members(names.archivers),
         _lag(stream, names.log, archived)[1],
         kafka.ends(names.rejects)[0] > kafka.beginnings(names.rejects)[0],
+        kafka.expired(str(source.topic), kafka.committed(names.gates, str(source.topic))),
     )
 
 

@@ -82,6 +82,7 @@ class Jobs:
         progress = Feed(stream.generations, job.view, job.generation).progress(range(topics[names.tiles]))
         return (
             progress is not None
+            and job.source.time == source.time  # No part of a view's version, as only an empty log may change it.
             and job.load == stream.logs.open(source).load
             and can_resume(stream, job, {partition: made.offset for partition, made in progress.items()})
         )

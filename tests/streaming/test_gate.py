@@ -123,3 +123,23 @@ def test_rejects_are_listed_from_the_latest(streaming):
     assert [reject.offset for reject in live.store.rejects(limit=3)] == [29, 30, 31]
     assert "schema_registry_url" in live.store.rejects()[1].reason
     assert live.store.status().sources[0].stream.has_rejects
+
+
+def test_status_names_absent_workers_expired_messages_and_a_missing_topic(streaming, caplog):
+    def problems():
+        return "\n".join(live.store.status().problems)
+
+    live = streaming()
+    live.apply(STREAMED)
+    assert "the gate of `events` is not at work" in problems()
+    with live.working("gate"):
+        live.send(message("a", 1))
+        gated(live)
+    live.send(*[message("a", 2)] * 5)
+    live.kafka.trim(live.topic, {0: 4})
+    assert f"3 messages of topic {live.topic} expired" in problems()
+    live.start("gate", "archiver")
+    eventually(live.logged, 3)
+    assert (problems(), "3 messages" in caplog.text) == ("", True)
+    live.kafka.delete([live.topic])
+    eventually(lambda: f"has no topic {live.topic}" in problems(), True)

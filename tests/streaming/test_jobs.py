@@ -70,6 +70,8 @@ def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup
 
 def test_a_store_that_goes_back_in_time_is_written_again(streaming):
     live = streaming(*ROLES)
+    # While the log is empty its time column may change, which the view's version does not show.
+    live.apply(definitions("f = sum(x) over 1h", STREAMED.replace("t: timestamp", "slip: timestamp")))
     live.apply(definitions("f = sum(x) over 1h", STREAMED))
     redis = redis_client(live.stream.settings.online_url)
     ours = f"fc:{live.project.applied().namespace}:*"
@@ -88,7 +90,7 @@ def test_a_store_that_goes_back_in_time_is_written_again(streaming):
     generations = live.generations()
     (live.folder / "featurectl.toml").rename(live.folder / "aside")
     FeatureStore(live.folder).push("events", [event("a", time.time(), 4)])
-    assert live.store.status().views[0].state == "behind"
+    assert live.store.status().problems == ["the rows of view `v` are behind: run `featurectl materialize`"]
     (live.folder / "aside").rename(live.folder / "featurectl.toml")
     live.store.materialize()
     assert served(live.store, ["a"]) == [(7,)]

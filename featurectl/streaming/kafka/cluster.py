@@ -137,6 +137,11 @@ class Kafka:
         found = self._ask(lambda admin: admin.list_consumer_group_offsets(request, **_WAIT))[group]
         return {p.partition: p.offset for p in found.topic_partitions if p.topic == topic and p.offset >= 0}
 
+    def expired(self, topic: str, read: Offsets) -> int:
+        """How many messages after those offsets Kafka has deleted. One offset alone may be a transaction's marker."""
+        gaps = [first - read.get(partition, first) for partition, first in self.beginnings(topic).items()]
+        return sum(gap for gap in gaps if gap > 1)
+
     def members(self, group: str) -> int:
         found = self._ask(lambda admin: admin.describe_consumer_groups([group], **_WAIT), KafkaError.GROUP_ID_NOT_FOUND)
         return len(found[group].members) if found else 0

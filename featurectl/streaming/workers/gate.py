@@ -1,6 +1,7 @@
 """The Kafka gate: from a source's topic and its pushes, to its log's topic and its dead-letter topic."""
 
 import json
+import logging
 import threading
 import time
 import uuid
@@ -27,6 +28,7 @@ from featurectl.streaming.workers.duplicates import Duplicates
 from featurectl.telemetry.workers import WorkerMetrics
 
 _BATCH_SECONDS = 0.125
+_logger = logging.getLogger("featurectl.worker")
 _Outgoing = Iterator[dict[str, Any]]
 
 
@@ -49,6 +51,9 @@ class Gate:
 
         def resume(places: list[Place]) -> dict[Place, int]:
             offsets = member.committed(places)
+            topic = str(self._source.topic)
+            if lost := stream.kafka.expired(topic, {p: at for (name, p), at in offsets.items() if name == topic}):
+                _logger.error("%d messages of topic %s expired before the gate read them", lost, topic)
             # Only now is all that their last reader admitted in the log's topic.
             self._duplicates = Duplicates(stream, self._source, duck) if places else None
             return offsets
