@@ -121,7 +121,7 @@ class FeatureStore:
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
-        return self._lookups.answer(service, request, None if at is None else _micros(at, "at")).table
+        return self._lookups.answer(service, request, None if at is None else _micros(at, "at")).table()
 
     def compact(self, source: str | None = None, *, grace: str = "1d") -> list[Compacted]:
         """Merges small log files and expires old snapshots. Deletes the files that have been unused for `grace`."""

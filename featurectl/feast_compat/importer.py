@@ -11,8 +11,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from featurectl.compiler.binder import compile_files
-from featurectl.dsl.diagnostics import File
 from featurectl.errors import InputError, NotFoundError
 from featurectl.feast_compat.translation import ImportedSource, Translation
 
@@ -39,7 +37,6 @@ def import_repository(given: Path, folder: Path) -> Imported:
     if not translation.views:
         reasons = "".join(f"\n  {line}" for line in translation.skipped)
         raise InputError(f"{repo} has no view that can be carried over{reasons}", "write the .feat files by hand")
-    compile_files([File(_FILE, translation.text)])
     tables = {source.name: _events(source) for source in translation.sources.values() if source.path}
     data = {name: folder / _DATA / f"{name}.parquet" for name in tables}
     for name, path in data.items():

@@ -94,6 +94,8 @@ class FeaturectlOnlineStore(OnlineStore):
 
 
 def _items(values: Any) -> Any:
+    if isinstance(values, str | bytes):
+        raise InputError(f"`entity_rows` has {values!r} where a list belongs", "give a list for each key")
     return values.val if isinstance(values, RepeatedValue) else values
 
 

@@ -9,6 +9,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ import pyarrow.dataset
 from pyarrow import types as arrow
 
 from featurectl.compiler import times
+from featurectl.compiler.binder import compile_files
 from featurectl.compiler.render import quote_name
+from featurectl.dsl.diagnostics import CompileError, File
 
 _TYPES = {
     **dict.fromkeys(("INT32", "INT64"), "int"),
@@ -57,6 +60,8 @@ class Translation:
     def __init__(self, contents: Any, repo: Path) -> None:
         self._repo, self._known = repo, {entity.name: entity for entity in contents.entities}
         self._entities: dict[str, tuple[str, str]] = {}
+        self._given_names = {source.name for source in contents.data_sources}
+        self._source_names: dict[str, str] = {}
         self._features: dict[str, list[str]] = {}
         self.sources: dict[str, ImportedSource] = {}
         self.views: dict[str, str] = {}
@@ -70,6 +75,11 @@ class Translation:
             for item in sorted(items, key=lambda item: str(item.name)):
                 try:
                     into[item.name] = translate(item)
+                    compile_files([File("", self.text)])
+                except CompileError as error:
+                    del into[item.name]
+                    self._features.pop(item.name if kind == "view" else "", None)
+                    self.skipped.append(f"{kind} {item.name}: {error.diagnostics[0].message}")
                 except _Skip as skip:
                     self.skipped.append(f"{kind} {item.name}: {skip}")
         for kind, items, reason in (
@@ -146,8 +156,14 @@ class Translation:
 
     def _source(self, source: Any, batch: Any) -> ImportedSource:
         """A push source keeps its name, so that callers of `/push` need no change."""
-        name = source.name if _is_name(source.name) else re.sub(r"[\W_]+", "_", f"source {Path(source.name).stem}")
-        if name in self.sources:
+        if source.name not in self._source_names:
+            taken = {*self._source_names.values(), *self._given_names}
+            stem = re.sub(r"[\W_]+", "_", f"source {source.name.removesuffix('.parquet')[-80:]}").rstrip("_")
+            free = (stem + f"_{number}" * (number > 1) for number in count(1))
+            self._source_names[source.name] = (
+                source.name if _is_name(source.name) else next(name for name in free if name not in taken)
+            )
+        if (name := self._source_names[source.name]) in self.sources:
             return self.sources[name]
         renames, found, path = dict(batch.field_mapping or {}), {}, None
         if isinstance(getattr(batch, "path", None), str) and "://" not in batch.path.removeprefix("file://"):
@@ -175,7 +191,11 @@ class Translation:
             if names := [name for name in chosen if name in carried]:
                 line = "use " + ", ".join(f"{projection.name}.{name}" for name in names)
                 renames = [f"{quote_name(k)} = {quote_name(column)}" for k, column in projection.join_key_map.items()]
-                line += f" as {projection.name_alias}" if projection.name_alias else ""
+                alias = projection.name_alias or (f"{projection.name}_by_key" if renames else "")
+                _require_name(alias or projection.name)
+                if alias and not projection.name_alias:
+                    self.skipped.append(f"in service {service.name}: the name {projection.name}, which is now {alias}")
+                line += f" as {alias}" if alias else ""
                 lines.append(line + (f" with {', '.join(renames)}" if renames else ""))
             if left := [f"{projection.name}:{name}" for name in chosen if name not in carried]:
                 self.skipped.append(f"in service {service.name}: {', '.join(left)}")

@@ -30,6 +30,10 @@ class Frame(ABC):
             return []
         raise InputError(f"{what} has no column `{name}`", suggest(name, map(str, self.names), "columns given"))
 
+    def is_single(self, name: str) -> bool:
+        """Whether the column was given as one value for all rows."""
+        return False
+
     @abstractmethod
     def column(self, name: str) -> Raw: ...
 
@@ -66,6 +70,9 @@ class _Columns(Frame):
             hint = "give lists of one length, and a value that is the same for all rows without a list"
             raise InputError(f"the columns of {what} differ in length: {found}", hint)
         super().__init__(data, data, next(iter(lengths.values()), 1))
+
+    def is_single(self, name: str) -> bool:
+        return self._columns.get(name, ()) is None
 
     def column(self, name: str) -> Raw:
         column = self._columns[name]

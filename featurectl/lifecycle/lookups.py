@@ -1,6 +1,5 @@
 """Online lookups against whichever plan is applied at that moment."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from featurectl.compiler.plan import Plan, Service
@@ -31,18 +30,15 @@ class Lookups:
         self._project = project
         self._prepared: dict[str | Selection, tuple[Applied, OnlineStore, ServiceLookup]] = {}
 
-    def answer(
-        self, chosen: str | Selection, request: Any, at: int | None, check: Callable[[Service], None] | None = None
-    ) -> Answer:
-        """`check` may refuse the service before anything is read."""
+    def service(self, chosen: str | Selection) -> Service:
+        return self._lookup(self._project.registry.recent(), self._project.online, chosen).service
+
+    def answer(self, chosen: str | Selection, request: Any, at: int | None) -> Answer:
         project = self._project
         applied, store = project.registry.recent(), project.online
         while True:
             try:
-                lookup = self._lookup(applied, store, chosen)
-                if check:
-                    check(lookup.service)
-                answer = lookup(request, at)
+                answer = self._lookup(applied, store, chosen)(request, at)
                 answer.plan_version = applied.version
                 return answer
             except StoreError:

@@ -7,6 +7,7 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Plan
 from featurectl.errors import FeaturectlError, StoreError
 from featurectl.lifecycle.project import Project
+from featurectl.offline.log import Log
 from featurectl.online.generations import Generation
 from featurectl.stack.processes import ProcessStatus, processes
 from featurectl.streaming.flink.cluster import Cluster, FlinkJob

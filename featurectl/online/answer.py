@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from featurectl.compiler.plan import Service
 from featurectl.compiler.types import INT_MIN, TIMESTAMP
-from featurectl.kernels.columns import Bytes, Ints, from_slots, known_in, whole
+from featurectl.kernels.columns import Bytes, Ints, from_slots, known_in
 
 PRESENT, NULL, UNSEEN = 1, 2, 3
 
@@ -38,10 +38,15 @@ class ViewRows(NamedTuple):
 @dataclass(slots=True)
 class Answer:
     service: Service
-    table: pa.Table
+    schema: pa.Schema
+    rows: int
+    arrays: list[pa.Array]
     time: int
     views: list[ViewRows]
     plan_version: int = 0
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_arrays(self.arrays, schema=self.schema)
 
     def newest(self) -> dict[str, Ints]:
         """By view or alias, the time of the newest event behind each request row, or INT_MIN."""
@@ -49,8 +54,11 @@ class Answer:
             name: np.append(view.times, INT_MIN)[rows] for view in self.views for name, rows in view.readings.items()
         }
 
-    def freshness(self) -> pa.Table:
-        return pa.table({name: from_slots(times, times != INT_MIN, TIMESTAMP) for name, times in self.newest().items()})
+    def freshness(self) -> dict[str, pa.Array]:
+        return {name: from_slots(times, times != INT_MIN, TIMESTAMP) for name, times in self.newest().items()}
+
+    def features(self) -> dict[str, pa.Array]:
+        return {output.name: array for output, array in zip(self.service.outputs, self.arrays, strict=True)}
 
     def readings(self) -> list[str | None]:
         """The view or alias that each output is a feature of. None for a service's own expression."""
@@ -64,7 +72,7 @@ class Answer:
             for view in self.views
             for name, rows in view.readings.items()
         }
-        statuses = [np.where(known_in(whole(column)), PRESENT, NULL).astype(np.uint8) for column in self.table.columns]
+        statuses = [np.where(known_in(array), PRESENT, NULL).astype(np.uint8) for array in self.arrays]
         for reading, codes in zip(self.readings(), statuses, strict=True):
             if reading:
                 codes[unseen[reading]] = UNSEEN

@@ -16,7 +16,7 @@ from featurectl.kernels.columns import Ints
 from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.fold import TileReader
-from featurectl.kernels.frames import frame_of
+from featurectl.kernels.frames import Frame, frame_of
 from featurectl.online.answer import Answer, ViewRows
 from featurectl.online.generations import Generations, lost, parse_head
 from featurectl.online.keys import Key, combine, key_values, row_keys
@@ -109,9 +109,7 @@ class ServiceLookup:
     def __call__(self, request: Any, at: int | None) -> Answer:
         frame, service = frame_of(request, _REQUEST, self._request), self.service
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
-        inputs = {
-            c.name: convert_strictly(c.name, frame.require(c.name, _REQUEST), c.type, _place) for c in service.inputs
-        }
+        inputs = {column.name: _input_column(column, frame) for column in service.inputs}
         requests = [view.distinct_keys(keys) for view in self._views]
         rows = self._fetch([distinct for distinct, _ in requests])
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
@@ -124,7 +122,7 @@ class ServiceLookup:
             views.append(fetched)
             start += len(distinct)
         outputs = service_outputs(service, Scope(frame.rows, inputs, features, time))
-        return Answer(service, pa.Table.from_arrays(outputs, schema=self._schema), time, views)
+        return Answer(service, self._schema, frame.rows, outputs, time, views)
 
     def _fetch(self, keys: list[list[Key]]) -> list[bytes]:
         """One round trip, and a second only when a view's generation is not the one seen last."""
@@ -152,6 +150,13 @@ class ServiceLookup:
 
 def _place(row: int) -> str:
     return f"{_REQUEST}, row {row + 1}"
+
+
+def _input_column(column: Column, frame: Frame) -> pa.Array:
+    raw = frame.require(column.name, _REQUEST)
+    if frame.rows > 1 and frame.is_single(column.name):
+        return pa.repeat(convert_strictly(column.name, raw[:1], column.type, _place)[0], frame.rows)
+    return convert_strictly(column.name, raw, column.type, _place)
 
 
 def _key_column(key: Column, raw: Raw) -> list[Key]:

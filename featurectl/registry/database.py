@@ -1,6 +1,7 @@
 """The registry's SQL database."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -21,8 +22,18 @@ class Database:
         self.project = workspace.settings.project
         self._path = sqlite_path(workspace.settings.registry_url, workspace.root)
         self._sqlite = Connections(self._path) if self._path else None
-        self.is_local = self._sqlite is not None
         self._ready = False
+
+    def stamp(self) -> object:
+        """Unequal to the last if a SQLite file may have changed since. Far quicker than a query."""
+        if self._path is None:
+            return None
+        try:
+            status = self._path.stat()
+        except OSError:
+            return object()
+        # Two writes within one tick of the file system's clock would have the same time.
+        return (status.st_ino, status.st_mtime_ns) if time.time() - status.st_mtime > 2 else object()
 
     def close(self) -> None:
         if self._sqlite:

@@ -11,7 +11,7 @@ from featurectl.errors import ConflictError
 from featurectl.registry.database import Database
 from featurectl.workspace import Workspace
 
-_REMOTE_POLL_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Registry:
         self._project = workspace.settings.project
         self.database = Database(workspace)
         self._applied = Applied(0, "", Plan())
-        self._checked = float("-inf")
+        self._recent: tuple[object, float, Applied] = None, 0, self._applied
 
     def current(self) -> Applied:
         rows = self.database.query("SELECT version, namespace FROM featurectl_projects WHERE project = :project")
@@ -46,13 +46,12 @@ class Registry:
         return Applied(version, namespace, load_plan(stored[0][0]), stored[0][1]) if stored else None
 
     def recent(self) -> Applied:
-        """For lookups: a registry across the network is asked at most once a second."""
-        if self.database.is_local or not self._applied.version:
-            return self.current()
-        if time.monotonic() - self._checked > _REMOTE_POLL_SECONDS:
-            self._checked = time.monotonic()
-            return self.current()
-        return self._applied
+        """For lookups: the database is asked once a second, and whenever a SQLite file has changed."""
+        stamp, now, (seen, checked, applied) = self.database.stamp(), time.monotonic(), self._recent
+        if stamp != seen or now - checked > _POLL_SECONDS or not applied.version or applied is not self._applied:
+            applied = self.current()
+            self._recent = stamp, now, applied
+        return applied
 
     def create(self) -> str:
         """Makes the tables and the project's entry if they are missing. Returns the project's namespace."""

@@ -12,10 +12,11 @@ from typing import Any, Self
 import grpc
 import pyarrow as pa
 
-from featurectl.errors import FeaturectlError, InputError, TooLargeError
+from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError
 from featurectl.serving import columns, protocol
 
 _ERRORS = {code: kind for kind, (code, _) in protocol.CODES.items()}
+_ERRORS["CANCELLED"] = OverloadError  # gRPC itself drops a call so, when too many wait to be accepted.
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -66,7 +67,12 @@ class _Base:
             raise InputError("the API key has characters that no key has", "give it without its line break")
         self._address, self._timeout, self._connections = address, timeout, max(1, connections)
         self._metadata = (("authorization", f"Bearer {key}"),) if key else None
-        trusted = None if isinstance(tls, bool) else Path(tls).read_bytes()
+        if address.startswith(("http://", "https://")):
+            raise InputError(f"{address} is a URL", "give the server's gRPC address, such as 127.0.0.1:6566")
+        try:
+            trusted = None if isinstance(tls, bool) else Path(tls).read_bytes()
+        except OSError as error:
+            raise InputError(f"`tls`: {tls}: {error.strerror}", "name a PEM file, or give True") from None
         self._credentials = grpc.ssl_channel_credentials(trusted) if tls else None
         self._channels: list[Any] = []
         self._methods: Iterator[dict[str, Any]] | None = None

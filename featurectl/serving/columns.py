@@ -1,8 +1,9 @@
 """Moves values into and out of the protocol's columns. Arrow's own conversions are avoided: they import pandas."""
 
-import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from itertools import chain
 from typing import Any
 
@@ -26,13 +27,17 @@ def write_request(columns: Any, data: Any) -> None:
         is_single = is_single or getattr(given, "ndim", 1) == 0
         try:
             columns.add(name=str(name), broadcast=is_single, **_fields([given] if is_single else _listed(given)))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"column `{name}` cannot be sent: {error}", "correct its values") from None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(
+                f"column `{name}` cannot be sent: {error}", "correct its values, or leave it out"
+            ) from None
 
 
 def _named(data: Any) -> Mapping[Any, Any]:
     if isinstance(data, Mapping):
         return data
+    if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose columns need not fit Arrow's types.
+        return dict(data.items())
     if hasattr(data, "__arrow_c_stream__"):
         table = pa.table(data)
         return dict(zip(table.column_names, table.columns, strict=True))
@@ -53,28 +58,40 @@ def _listed(values: Any) -> list[Any]:
 
 def _fields(values: list[Any]) -> dict[str, Any]:
     kinds = set(map(type, values))
-    if not kinds <= _PYTHON.keys():
+    if len(kinds) > 1 or not kinds <= _PYTHON.keys():
         values = list(map(_plain, values))
         kinds = set(map(type, values))
     nulls = [value is None for value in values] if type(None) in kinds else []
     kinds.discard(type(None))
-    kind = kinds.pop() if len(kinds) == 1 else None
-    if kind in _PYTHON:
+    if kinds == {int, float} and all(abs(value) <= 2**53 for value in values if type(value) is int):
+        kinds = {float}
+    if kinds == {list}:
+        return {"type": VECTOR, **_vectors(values), "nulls": nulls}
+    if kinds == {datetime}:
+        micros = [(value - _EPOCH) // timedelta(microseconds=1) if value else 0 for value in values]
+        return {"type": TIMESTAMP, "ints": micros, "nulls": nulls}
+    for kind in kinds - {*_PYTHON, datetime, Decimal}:
+        raise TypeError(f"no type of the language takes a {kind.__name__} here")
+    if len(kinds) == 1 and (kind := kinds.pop()) in _PYTHON:
         code, zero = _PYTHON[kind]
         filled = [zero if value is None else value for value in values] if nulls else values
         if code != INT or -(2**63) <= min(filled) <= max(filled) < 2**63:
             return {"type": code, _FIELDS[code]: filled, "nulls": nulls}
-    if kind is list and len(sizes := {len(value) for value in values if value is not None}) == 1:
-        size = sizes.pop()
-        numbers = list(chain.from_iterable(value or [0.0] * size for value in values))
-        if size and set(map(type, numbers)) == {float}:
-            return {"type": VECTOR, "vectors": numbers, "vector_size": size, "nulls": nulls}
-    if kind is datetime:
-        micros = [(value - _EPOCH) // timedelta(microseconds=1) if value else 0 for value in values]
-        return {"type": TIMESTAMP, "ints": micros, "nulls": nulls}
-    # Whatever is mixed or odd goes as text, which the server reads as it would a file's.
-    texts = ["" if v is None else json.dumps(v, default=float) if isinstance(v, list) else str(v) for v in values]
+    # A mixed column goes as text, which the server reads as it would a file's.
+    texts = ["" if v is None else str(int(v) if type(v) is float and v.is_integer() else v) for v in values]
     return {"type": STRING, "strings": texts, "nulls": nulls}
+
+
+def _vectors(values: list[list[Any] | None]) -> dict[str, Any]:
+    sizes = {len(value) for value in values if value is not None}
+    if len(sizes) > 1 or not (size := sizes.pop()):
+        raise ValueError("its lists are empty, or differ in length")
+    numbers = list(chain.from_iterable(value or [0.0] * size for value in values))
+    if set(map(type, numbers)) != {float}:
+        numbers = [math.nan if number is None else number for number in map(_plain, numbers)]
+        if not set(map(type, numbers)) <= {int, float}:
+            raise TypeError("its lists hold more than numbers")
+    return {"vectors": numbers, "vector_size": size}
 
 
 def _plain(value: Any) -> Any:
@@ -85,16 +102,9 @@ def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, datetime):
         return datetime.combine(value.date(), value.time(), value.tzinfo or UTC)
-    if isinstance(value, bytes):
-        return value.decode()
+    if isinstance(value, bytes | str):
+        return value.decode() if isinstance(value, bytes) else str.__str__(value)
     return list(value) if isinstance(value, tuple) else value.isoformat() if isinstance(value, date) else value
-
-
-def rows_in(columns: Iterable[Any]) -> int:
-    lists = (
-        (c.ints, c.floats, c.strings, c.bools, c.nulls, range(len(c.vectors) // max(c.vector_size, 1))) for c in columns
-    )
-    return max(map(len, chain.from_iterable(lists)), default=0)
 
 
 def read_request(columns: Iterable[Any]) -> dict[str, Any]:
@@ -131,23 +141,43 @@ def _malformed(column: Any, fault: str) -> InputError:
     return InputError(f"column `{column.name}` {fault}", "features.proto describes a column")
 
 
-def write_table(columns: Any, table: pa.Table, statuses: Sequence[Any] = ()) -> None:
-    for name, chunks in zip(table.column_names, table.columns, strict=True):
-        array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-        _write_array(columns.add(name=name), array)
+def write_arrays(columns: Any, arrays: Mapping[str, pa.Array], statuses: Sequence[Any] = ()) -> None:
+    # A view's numbers are all slices of one buffer, which is prepared once.
+    prepared: dict[tuple[int, int], tuple[bytes, bytes]] = {}
+    for name, array in arrays.items():
+        code, size = _FIXED_CODES.get(array.type.id), len(array)
+        if not code or not size:
+            _write_other(columns.add(name=name, type=code), array)
+            continue
+        (known, data), start = array.buffers(), array.offset
+        key = data.address, known.address if known else 0
+        if key not in prepared or len(prepared[key][0]) < (start + size) * 8:
+            prepared[key] = _zeroed(known, data)
+        values, nulls = prepared[key]
+        nulls = nulls[start : start + size]
+        column = columns.add(name=name, type=code, nulls=nulls if 1 in nulls else b"")
+        setattr(column, _FIELDS[code], values[start * 8 : (start + size) * 8])
     for column, codes in zip(columns, statuses, strict=False):
         column.statuses = codes.tobytes()
 
 
-def _write_array(column: Any, array: pa.Array) -> None:
+def _zeroed(known: pa.Buffer | None, data: pa.Buffer) -> tuple[bytes, bytes]:
+    """The values, with zero in place of whatever stands under a null, and a byte for each that is 1 if it is null."""
+    if known is None:
+        return data.to_pybytes(), b""
+    size = min(data.size // 8, known.size * 8)
+    flags = _bits(known, 0, size)
+    return (np.frombuffer(data, np.int64, size) * flags).tobytes(), (flags ^ 1).tobytes()
+
+
+def _write_other(column: Any, array: pa.Array) -> None:
     buffers, start, size, known = array.buffers(), array.offset, len(array), None
     if array.null_count:
         known = _bits(buffers[0], start, size)
         column.nulls = (known ^ 1).tobytes()
-    values: Any
-    if code := _FIXED_CODES.get(array.type.id):
-        values = np.frombuffer(buffers[1], np.int64, size, start * 8) if size else np.zeros(0)
-    elif array.type == pa.bool_():
+    if column.type:
+        return
+    if array.type == pa.bool_():
         code, values = BOOL, _bits(buffers[1], start, size)
     elif array.type == pa.string():
         column.type = STRING

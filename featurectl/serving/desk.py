@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Service
-from featurectl.errors import FeaturectlError, StoreError, TooLargeError
+from featurectl.compiler.plan import Column, Service
+from featurectl.errors import FeaturectlError, NotFoundError, StoreError, TooLargeError
 from featurectl.kernels.convert import read_time
+from featurectl.kernels.frames import frame_of
 from featurectl.lifecycle import upkeep
 from featurectl.lifecycle.lookups import Lookups, Selection
 from featurectl.lifecycle.project import Project
@@ -23,10 +24,10 @@ from featurectl.serving import access, metrics
 from featurectl.serving.protocol import codes_of
 from featurectl.serving.queue import WorkQueue
 
-DEFAULT_SECONDS = 30.0
+DEFAULT_SECONDS = 25.0
 _STORE_SECONDS = 1.0
-_MAX_RESPONSE_BYTES = 256 << 20
-_QUEUED_ROWS, _QUEUED_PUSHES = 50_000, 16
+_MAX_BYTES = 256 << 20
+_SMALL_ROWS, _QUEUED_ROWS, _QUEUED_PUSHES = 2_000, 50_000, 16
 _Reply = TypeVar("_Reply")
 logger = logging.getLogger("featurectl.serve")
 
@@ -49,8 +50,7 @@ class Desk:
         self._writing = Project(root)
         self._lookups = Lookups(self.project)
         self._lookups.warm()
-        # More threads would only contend for the interpreter. Two let one wait for the store.
-        self._reads = WorkQueue(2, self.settings.max_queue, _QUEUED_ROWS)
+        self._reads = WorkQueue(4, self.settings.max_queue, _QUEUED_ROWS, _SMALL_ROWS)
         self._pushes = WorkQueue(2, _QUEUED_PUSHES, self.settings.max_rows)
         self._outage: tuple[float, StoreError] | None = None
         self._logged: dict[str, float] = {}
@@ -62,7 +62,7 @@ class Desk:
         try:
             call.key = self.access.identify(secret)
             yield call
-            metrics.ROWS.labels(route, call.subject).inc(call.rows)
+            metrics.of(metrics.ROWS, route, call.subject).inc(call.rows)
         except asyncio.CancelledError:
             code = "DEADLINE_EXCEEDED" if time.monotonic() > call.deadline - 0.01 else "CANCELLED"
             raise
@@ -73,52 +73,46 @@ class Desk:
                 raise
             raise FeaturectlError("the server failed on this request", "its log has the cause") from None
         finally:
-            metrics.REQUESTS.labels(route, call.subject, code).inc()
-            metrics.SECONDS.labels(route, call.subject).observe(time.monotonic() - began)
+            metrics.of(metrics.REQUESTS, route, call.subject, code).inc()
+            metrics.of(metrics.SECONDS, route, call.subject).observe(time.monotonic() - began)
 
     async def lookup(
-        self,
-        call: Call,
-        chosen: str | Selection,
-        rows: int,
-        request: Callable[[], Any],
-        at: str | None,
-        reply: Callable[[Answer], _Reply],
+        self, call: Call, chosen: str | Selection, request: Any, at: str | None, reply: Callable[[Answer], _Reply]
     ) -> _Reply:
-        """`request` and `reply` do a protocol's decoding and encoding, which belong off the event loop."""
-        access.require_read(call.key, chosen if isinstance(chosen, str) else chosen.service)
-
-        def check(service: Service) -> None:
-            call.subject = service.name
-            if call.key and not access.may_read(call.key, service.name):
-                self._require_features(call.key, service)
-            width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
-            _limit(rows, _MAX_RESPONSE_BYTES // max(width, 1), "for rows this wide")
+        """`reply` does a protocol's encoding, as part of the queued work."""
+        self._reads.check_room()
+        service = self._service(call.key, chosen)
+        call.subject = service.name
+        width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
+        rows = self._admit(call, request, "the request", service.request, width)
 
         def work() -> _Reply:
             with self._guarding_the_store():
-                answer = self._lookups.answer(chosen, request(), None if at is None else read_time(at, "`at`"), check)
-            call.rows = answer.table.num_rows
+                answer = self._lookups.answer(chosen, request, None if at is None else read_time(at, "`at`"))
             for view in answer.views:
-                metrics.FETCHES.labels(view.name).inc(view.fetched)
-                if view.missed:
-                    metrics.MISSES.labels(view.name).inc(view.missed)
-                if view.missed < view.fetched:
-                    metrics.FRESHNESS.labels(view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
+                metrics.of(metrics.FETCHES, view.name).inc(view.fetched)
+                if missed := view.missed:
+                    metrics.of(metrics.MISSES, view.name).inc(missed)
+                if missed < view.fetched:
+                    metrics.of(metrics.FRESHNESS, view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
             return reply(answer)
 
-        return await self._queued(self._reads, call, rows, work)
+        return await self._reads.run(work, rows, call.deadline)
 
-    async def push(self, call: Call, source: str, rows: int, events: Callable[[], Any]) -> Ingested:
+    async def push(self, call: Call, source: str, events: Any) -> Ingested:
         access.require_push(call.key, source)
+        self._pushes.check_room()
+        declared = self.project.registry.recent().plan.source(source)
+        call.subject, events = source, events or []
+        rows = self._admit(call, events, "the push", declared.columns, 0)
 
         def work() -> Ingested:
-            call.subject = self._writing.applied().plan.source(source).name
-            result = upkeep.push(self._writing, source, events())
-            call.rows = result.events
-            return result
+            if not (declared.topic and self.project.workspace.settings.kafka_servers):
+                with self._guarding_the_store():  # The push itself would wait for it far longer.
+                    self.project.online.read([b"fc:"])
+            return upkeep.push(self._writing, source, events)
 
-        return await self._queued(self._pushes, call, rows, work)
+        return await self._pushes.run(work, rows, call.deadline)
 
     def check_ready(self) -> None:
         if self.is_draining:
@@ -138,12 +132,30 @@ class Desk:
         self._pushes.close()
         self.access.save_usage()
 
-    async def _queued(self, queue: WorkQueue, call: Call, rows: int, work: Callable[[], _Reply]) -> _Reply:
-        _limit(rows, self.settings.max_rows, "by the setting `max_rows`")
-        queue.check_room()
+    def _service(self, key: ApiKey | None, chosen: str | Selection) -> Service:
+        name = chosen if isinstance(chosen, str) else chosen.service
+        access.require_read(key, name)
+        if key is None or access.may_read(key, name or ""):
+            return self._lookups.service(chosen)
+        try:
+            service = self._lookups.service(chosen)
+        except NotFoundError:  # Its hint would list what the key may not read.
+            raise access.out_of_scope(key, "read such features") from None
+        self._require_features(key, service)
+        return service
+
+    def _admit(self, call: Call, data: Any, what: str, columns: Sequence[Column], width: int) -> int:
+        """Checks the limits and the key's rate. `width` is the bytes of a row of the reply. Returns the rows."""
+        frame = frame_of(data, what, columns)
+        _limit(frame.rows, self.settings.max_rows, "by the setting `max_rows`")
+        for column in columns:
+            if frame.is_single(column.name) and isinstance(value := data[column.name], str | list):
+                width += 4 * len(value)
+        _limit(frame.rows, _MAX_BYTES // max(width, 1), "for rows this wide")
         if call.key:
-            self.access.charge(call.key, rows)
-        return await queue.run(work, rows, call.deadline)
+            self.access.charge(call.key, frame.rows)
+        call.rows = frame.rows
+        return frame.rows
 
     @contextmanager
     def _guarding_the_store(self) -> Iterator[None]:

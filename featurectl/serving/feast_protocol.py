@@ -11,7 +11,7 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Column, Expr, Lookup, Output, Plan, Service
 from featurectl.compiler.types import INT_MIN, TIMESTAMP, Type
 from featurectl.errors import InputError
-from featurectl.kernels.columns import known_in, whole
+from featurectl.kernels.columns import known_in
 from featurectl.kernels.convert import convert
 from featurectl.online.answer import UNSEEN, Answer
 
@@ -48,6 +48,8 @@ class FeastSelection:
                 outputs.append(output)
             else:
                 absent.add(output.name)
+        if not outputs:
+            return service  # So that the missing input is named.
         inputs = tuple(column for column in service.inputs if column.name in self.given)
         return replace(service, inputs=inputs, outputs=tuple(outputs))
 
@@ -104,14 +106,14 @@ class Result:
 
 def results(answer: Answer, request: Mapping[str, Any], full_names: bool) -> list[Result]:
     """The keys, then the features. A count of 0 is PRESENT even for an unseen entity, as that is what training saw."""
-    service, rows = answer.service, answer.table.num_rows
+    service, rows = answer.service, answer.rows
     none = [0] * rows
     seconds = {name: np.where(t == INT_MIN, 0, t // times.SECOND).tolist() for name, t in answer.newest().items()}
     found = [
         Result(key.name, key.type, _plain(convert(key.name, request[key.name], key.type)[0]), [_PRESENT] * rows, none)
         for key in service.keys
     ]
-    names, arrays = output_names(service, full_names), map(whole, answer.table.columns)
+    names, arrays = output_names(service, full_names), answer.arrays
     for name, output, array, codes, reading in zip(
         names, service.outputs, arrays, answer.statuses(), answer.readings(), strict=True
     ):

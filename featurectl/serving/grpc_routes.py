@@ -22,21 +22,17 @@ _Route = Callable[[Desk, Call, Any], Awaitable[bytes]]
 
 async def _lookup(desk: Desk, call: Call, message: Any) -> bytes:
     def reply(answer: Answer) -> bytes:
-        response = protocol.LookupResponse(rows=answer.table.num_rows, plan_version=answer.plan_version)
-        columns.write_table(response.features, answer.table, answer.statuses() if message.details else ())
+        response = protocol.LookupResponse(rows=answer.rows, plan_version=answer.plan_version)
+        columns.write_arrays(response.features, answer.features(), answer.statuses() if message.details else ())
         if message.details:
-            columns.write_table(response.freshness, answer.freshness())
+            columns.write_arrays(response.freshness, answer.freshness())
         return bytes(response.SerializeToString())
 
-    given = message.columns
-    return await desk.lookup(
-        call, message.service, columns.rows_in(given), lambda: columns.read_request(given), message.at or None, reply
-    )
+    return await desk.lookup(call, message.service, columns.read_request(message.columns), message.at or None, reply)
 
 
 async def _push(desk: Desk, call: Call, message: Any) -> bytes:
-    given = message.columns
-    result = await desk.push(call, message.source, columns.rows_in(given), lambda: columns.read_request(given) or [])
+    result = await desk.push(call, message.source, columns.read_request(message.columns))
     response = protocol.PushResponse(events=result.events, duplicates=result.duplicates, warnings=result.warnings)
     return bytes(response.SerializeToString())
 
@@ -44,18 +40,14 @@ async def _push(desk: Desk, call: Call, message: Any) -> bytes:
 async def _feast_lookup(desk: Desk, call: Call, message: Any) -> bytes:
     given = {**message.request_context, **message.entities}
     chosen = feast_protocol.selection(message.feature_service, message.features.val, given)
-    request: dict[str, Any] = {}
-
-    def read() -> dict[str, Any]:
-        request.update({name: list(map(feast_protocol.python_value, values.val)) for name, values in given.items()})
-        return request
+    request = {name: list(map(feast_protocol.python_value, values.val)) for name, values in given.items()}
 
     def reply(answer: Answer) -> bytes:
         found = feast_protocol.results(answer, request, message.full_feature_names)
         kind = feast_protos.serving_message("GetOnlineFeaturesResponse")
         return bytes(feast_protocol.as_message(found, kind).SerializeToString())
 
-    return await desk.lookup(call, chosen, max((len(v.val) for v in given.values()), default=0), read, None, reply)
+    return await desk.lookup(call, chosen, request, None, reply)
 
 
 async def _feast_info(desk: Desk, call: Call, message: Any) -> bytes:

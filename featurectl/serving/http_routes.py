@@ -7,7 +7,7 @@ for any value.
 import asyncio
 import json
 import math
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from featurectl.errors import FeaturectlError, InputError, TooLargeError
@@ -35,6 +36,7 @@ _KEYED: dict[str, Any] = {"security": [{"key": []}, {}]}
 def http_app(desk: Desk) -> FastAPI:
     app = FastAPI(title="featurectl", version=metadata.version("featurectl"), redoc_url=None)
     app.add_exception_handler(FeaturectlError, _problem)
+    app.add_exception_handler(HTTPException, _no_route)
 
     def post(path: str, body: type[BaseModel], reply: type[BaseModel] | None, tag: str) -> Callable[[_Route], _Route]:
         described = {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}
@@ -47,17 +49,14 @@ def http_app(desk: Desk) -> FastAPI:
         with _call(desk, "http.lookup", request) as call:
             access.require_read(call.key, service)
             body = await _body(desk, request, models.LookupRequest)
-            given = body.request
-            return await desk.lookup(call, service, _rows(given), lambda: given, body.at, lambda a: _reply(a, body))
+            return await desk.lookup(call, service, body.request, body.at, lambda answer: _reply(answer, body))
 
     @post("/v1/sources/{source}/events", models.PushRequest, models.PushResponse, "featurectl")
     async def push(source: str, request: Request) -> Response:
         """Appends events, all or none. On return they are durable."""
         with _call(desk, "http.push", request) as call:
             access.require_push(call.key, source)
-            events = (await _body(desk, request, models.PushRequest)).events
-            rows = len(events) if isinstance(events, list) else _rows(events)
-            result = await desk.push(call, source, rows, lambda: events or [])
+            result = await desk.push(call, source, (await _body(desk, request, models.PushRequest)).events)
             return _json({"events": result.events, "duplicates": result.duplicates, "warnings": result.warnings})
 
     @app.get("/v1/services", responses=_FAILURES, openapi_extra=_KEYED, tags=["featurectl"])
@@ -87,14 +86,14 @@ def http_app(desk: Desk) -> FastAPI:
             def reply(answer: Answer) -> Response:
                 return _json(feast_protocol.as_json(feast_protocol.results(answer, given, body.full_feature_names)))
 
-            return await desk.lookup(call, chosen, _rows(given), lambda: given, None, reply)
+            return await desk.lookup(call, chosen, given, None, reply)
 
     @post("/push", models.FeastPushRequest, None, "Feast")
     async def feast_push(request: Request) -> Response:
         with _call(desk, "http.feast_push", request) as call:
             access.require_push(call.key, None)
             body = await _body(desk, request, models.FeastPushRequest)
-            await desk.push(call, body.push_source_name, _rows(body.df), lambda: _columns(body.df) or [])
+            await desk.push(call, body.push_source_name, _columns(body.df))
             return Response()
 
     @app.get("/health", tags=["operations"])
@@ -147,32 +146,28 @@ async def _body(desk: Desk, request: Request, model: type[_Body]) -> _Body:
         raise InputError(f"{place:.200}: {problem['msg']}", "/docs describes each route's body") from None
 
 
-def _rows(columns: Mapping[str, Any]) -> int:
-    return max((len(v) if isinstance(v, Sized) and not isinstance(v, str) else 1 for v in columns.values()), default=0)
-
-
 def _columns(frame: Mapping[str, list[Any] | dict[str, Any]]) -> dict[str, list[Any]]:
     """pandas' `to_dict` gives each column as a dict from the index."""
     index = dict.fromkeys(label for column in frame.values() if isinstance(column, dict) for label in column)
-    if len(index) > _rows(frame):
+    if len(index) > max(map(len, frame.values()), default=0):
         raise InputError("the columns of `df` have different indexes", "give each column as a list")
     return {name: list(map(c.get, index)) if isinstance(c, dict) else c for name, c in frame.items()}
 
 
 def _reply(answer: Answer, body: models.LookupRequest) -> Response:
-    reply: dict[str, Any] = {"plan_version": answer.plan_version, "features": _lists(answer.table)}
+    reply: dict[str, Any] = {"plan_version": answer.plan_version, "features": _lists(answer.features())}
     if body.details:
-        codes = zip(answer.table.column_names, answer.statuses(), strict=True)
+        codes = zip(answer.schema.names, answer.statuses(), strict=True)
         reply["statuses"] = {name: list(map(protocol.STATUSES.__getitem__, some.tolist())) for name, some in codes}
         reply["freshness"] = _lists(answer.freshness())
     return _json(reply)
 
 
-def _lists(table: pa.Table) -> dict[str, list[Any]]:
+def _lists(arrays: Mapping[str, pa.Array]) -> dict[str, list[Any]]:
     # NumPy makes Python numbers several times as fast as Arrow does.
     return {
         name: column.to_numpy().tolist() if column.type in _NUMBERS and not column.null_count else column.to_pylist()
-        for name, column in zip(table.column_names, table.columns, strict=True)
+        for name, column in arrays.items()
     }
 
 
@@ -185,3 +180,8 @@ async def _problem(_: Request, error: Any) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     body = json.dumps({"code": code, "detail": error.message[:2_000], "hint": error.hint[:2_000]})
     return Response(body, status, headers, "application/json")
+
+
+async def _no_route(_: Request, error: Any) -> Response:
+    body = json.dumps({"code": "UNIMPLEMENTED", "detail": error.detail, "hint": "/docs lists the routes"})
+    return Response(body, error.status_code, error.headers, "application/json")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from featurectl.errors import InputError
 
-DRAIN_SECONDS = 20
+DRAIN_SECONDS = 28
 
 
 @dataclass(frozen=True)

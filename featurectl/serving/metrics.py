@@ -1,5 +1,8 @@
 """The server's metrics. Each worker writes files in a shared folder, and any of them can report the sum."""
 
+from functools import cache
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 _LATENCIES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 10)
@@ -15,6 +18,12 @@ FRESHNESS = Histogram(
 )
 QUEUED = Gauge("featurectl_queued_requests", "Requests waiting or in progress.", multiprocess_mode="livesum")
 PLAN = Gauge("featurectl_plan_version", "The oldest plan that a worker has.", multiprocess_mode="livemin")
+
+
+@cache
+def of(metric: Any, *labels: str) -> Any:
+    """`labels` is slow for something that every request does."""
+    return metric.labels(*labels)
 
 
 def report() -> bytes:

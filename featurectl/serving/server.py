@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,13 @@ class _Worker:
         self._arguments = where, http_socket
         self._ready, theirs = context.Pipe(duplex=False)
         self.process = context.Process(target=_main, args=(*self._arguments, theirs))
-        self.process.start()
+        # It inherits this, because the terminal sends these to all, and they are the parent's to act on.
+        resource_tracker.ensure_running()
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def await_ready(self, stop: threading.Event) -> bool:
         while not self._ready.poll(0.1):
@@ -99,8 +106,6 @@ class _Worker:
 
 
 def _main(where: Listening, http_socket: socket.socket, ready: Any) -> None:
-    for number in (signal.SIGINT, signal.SIGHUP):  # The terminal sends these to all, and the parent acts on them.
-        signal.signal(number, signal.SIG_IGN)
     log_as_json()
     import uvloop
 

@@ -43,6 +43,7 @@ async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> 
     )  # fmt: skip
     http = _Http(config)
     gc.freeze()  # A full collection of all that has been imported would show in the P99.
+    gc.set_threshold(20_000)
     await set_health(health, await _is_ready(desk))
     await server.start()
     serving = asyncio.create_task(http.serve([http_socket]))

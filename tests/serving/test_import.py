@@ -25,6 +25,9 @@ source = FileSource(
     path="data/shops.parquet", timestamp_field="t", created_timestamp_column="made", field_mapping={"Stars": "stars"}
 )
 shops = FeatureView(name="shops", entities=[shop], source=source)
+alike = FileSource(path="data/shops_.parquet", timestamp_field="t")
+others = FeatureView(name="others", entities=[shop], source=alike)
+odd = FeatureService(name="odd", features=[shops.with_name("my-shop")])
 rivals = FeatureService(name="rivals", features=[shops.with_name("rival").with_join_key_map({"shop_id": "rival_id"})])
 """
 
@@ -36,10 +39,17 @@ def test_the_repository_of_feast_init(tmp_path, folder):
     (repo / "more.py").write_text(MORE)
     shops = {"shop_id": ["a", "a"], "Stars": [5, 1], "t": [at(5), at(5)], "made": [at(9), at(8)]}
     pd.DataFrame(shops).to_parquet(repo / "data/shops.parquet")
+    pd.DataFrame({"shop_id": ["a"], "stars": [99], "t": [at(5)]}).to_parquet(repo / "data/shops_.parquet")
 
     report = json.loads(run(folder, "import-feast", repo.parent, "--json").stdout)
-    assert report["views"] == ["driver_hourly_stats", "driver_hourly_stats_fresh", "shops"]
-    for lost in ("on-demand view transformed_conv_rate:", "driver_hourly_stats:driver_metadata", "label view"):
+    assert report["views"] == ["driver_hourly_stats", "driver_hourly_stats_fresh", "others", "shops"]
+    assert len(report["data"]) == 4
+    for lost in (
+        "on-demand view transformed_conv_rate:",
+        "driver_hourly_stats:driver_metadata",
+        "label view",
+        "my-shop",
+    ):
         assert any(lost in line for line in report["skipped"])
     assert "exists already" in run(folder, "import-feast", repo, code=1).stderr
     store = FeatureStore(folder)

@@ -72,8 +72,9 @@ def test_an_outage_fails_fast_and_mends_itself(applied, folder):
             assert "featurectl materialize" in fails()
             store.materialize()
             mends()
-            redis_client(url).client_pause(4_000)
+            redis_client(url).client_pause(6_000)
             assert "Timeout" in fails()
+            assert server.http("/v1/sources/events/events", {"events": [event("a", 2)]})[0] == 503
             mends()
         fails()
         assert server.http("/health")[0] == 200
@@ -100,16 +101,20 @@ def test_limits_overload_and_draining(applied, folder, redis_url, monkeypatch):
 
         async def flood():
             async with AsyncClient(server.grpc) as flooding:
-                await flooding.get_online_features("s", {"k": "a"})
-                redis_client(redis_url).client_pause(450)
-                calls = [asyncio.create_task(flooding.get_online_features("s", {"k": "a"})) for _ in range(20)]
-                await asyncio.wait(calls, return_when="FIRST_EXCEPTION")
-                status = server.http(LOOKUP, {"request": {"k": "a"}})[0]
-                return status, await asyncio.gather(*calls, return_exceptions=True)
+                calls = [flooding.get_online_features("s", {"k": "a"}) for _ in range(300)]
+                return {type(outcome).__name__ for outcome in await asyncio.gather(*calls, return_exceptions=True)}
 
-        # A slow machine may miss the pause, so it gets several tries.
-        status, outcomes = next(found for found in (asyncio.run(flood()) for _ in range(10)) if found[0] == 429)
-        assert sorted(isinstance(outcome, OverloadError) for outcome in outcomes) == [False] * 4 + [True] * 16
+        def flood_http():
+            with ThreadPoolExecutor(30) as pool:
+                return set(pool.map(lambda _: server.http(LOOKUP, {"request": {"k": "a"}})[0], range(60)))
+
+        for burst, outcomes in ((lambda: asyncio.run(flood()), {"Table", "OverloadError"}), (flood_http, {200, 429})):
+            seen = set()
+            for _ in range(20):  # A slow machine may send too slowly to fill the queue.
+                if seen < outcomes:
+                    redis_client(redis_url).client_pause(200)
+                    seen |= burst()
+            assert seen == outcomes
 
         redis_client(redis_url).client_pause(400)
         with pytest.raises(DeadlineError):
@@ -136,12 +141,12 @@ def test_work_that_has_waited_past_its_deadline_is_not_done():
         queue = WorkQueue(1, 10, 10)
         first = asyncio.create_task(queue.run(release.wait, 1, time.monotonic() + 60))
         late = asyncio.create_task(queue.run(lambda: done.append(1), 9, time.monotonic() + 0.01))
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
         with pytest.raises(OverloadError):
             queue.check_room()
-        release.set()
         with pytest.raises(DeadlineError):
             await late
+        release.set()
         await first
         queue.check_room()
 

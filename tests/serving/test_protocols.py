@@ -113,6 +113,7 @@ def test_our_clients(scenario, server):
         {"user": pd.Series(["ann", None]), "basket": [1, 2.5], "when": pd.to_datetime(["2024-02-01", None])},
         {"user": ("ann", 7), "taste": [[1, 2], None], "when": np.datetime64("2024-02-02T10:00:00.000000001")},
         {"user": pa.array(["ann"]), "basket": None, "when": datetime(2024, 2, 3), "taste": [1, 2]},
+        {"user": ["ann", np.nan, 7.0], "taste": [1, 0.5]},
         {"user": range(3), "basket": np.float32(1.5), "when": 1_700_000_000_000},
     ],
 )
@@ -120,6 +121,21 @@ def test_a_request_means_what_it_does_in_process(server, given):
     with Client(server.grpc) as client:
         remote = client.get_online_features("shop", INPUTS | given)
     assert remote == FeatureStore(server.folder).get_online_features("shop", INPUTS | given)
+
+
+@pytest.mark.parametrize("user", [[["ann"]], {"a": 1}, object(), [[1.0], [1.0, 2.0]], "\ud800"])
+def test_what_no_type_can_hold_is_not_sent_as_text(server, user):
+    with Client(server.grpc) as client, pytest.raises(InputError, match="column `user`"):
+        client.get_online_features("shop", INPUTS | {"user": user})
+
+
+def test_a_single_value_is_one_row_but_counts_for_its_size_in_each(server):
+    before = server.metric("featurectl_rows_total", subject="shop")
+    with Client(server.grpc) as client:
+        client.get_online_features("shop", INPUTS | {"user": "ann"})
+        assert server.metric("featurectl_rows_total", subject="shop") == before + 1
+        with pytest.raises(InputError, match="rows this wide"):
+            client.push("orders", {"user": "x" * 1_000_000, "amount": [1.0] * 1_000, "t": at(1)})
 
 
 def test_statuses_and_freshness(server):
