@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import uvloop
 from pydantic_core import from_json
 
 from benchmarks.measure import timed, verdict
@@ -166,4 +167,4 @@ def against_feast(folder):
                 "Feast": theirs,
             }
             latencies(calls)
-            asyncio.run(throughput(server, theirs, url))
+            uvloop.run(throughput(server, theirs, url))

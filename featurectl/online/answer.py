@@ -1,6 +1,6 @@
 """What a lookup found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,13 @@ class Answer:
     time: int
     views: list[ViewRows]
     plan_version: int = 0
+
+    def slice(self, start: int, rows: int) -> "Answer":
+        views = [
+            view._replace(readings={name: chosen[start : start + rows] for name, chosen in view.readings.items()})
+            for view in self.views
+        ]
+        return replace(self, rows=rows, arrays=[array.slice(start, rows) for array in self.arrays], views=views)
 
     def table(self) -> pa.Table:
         return pa.Table.from_arrays(self.arrays, schema=self.schema)

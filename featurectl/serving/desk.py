@@ -21,6 +21,7 @@ from featurectl.offline.intake import Ingested
 from featurectl.online.answer import Answer
 from featurectl.registry.keys import ApiKey, ApiKeys
 from featurectl.serving import access, metrics
+from featurectl.serving.batching import Batcher, Waiting
 from featurectl.serving.protocol import codes_of
 from featurectl.serving.queue import WorkQueue
 
@@ -50,6 +51,7 @@ class Desk:
         self._writing = Project(root)
         self._lookups = Lookups(self.project)
         self._lookups.warm()
+        self._batcher = Batcher()
         self._reads = WorkQueue(4, self.settings.max_queue, _QUEUED_ROWS, _SMALL_ROWS)
         self._pushes = WorkQueue(2, _QUEUED_PUSHES, self.settings.max_rows)
         self._outage: tuple[float, StoreError] | None = None
@@ -86,18 +88,23 @@ class Desk:
         width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
         rows = self._admit(call, request, "the request", service.request, width)
 
-        def work() -> _Reply:
+        def look_up(given: Any) -> Answer:
             with self._guarding_the_store():
-                answer = self._lookups.answer(chosen, request, None if at is None else read_time(at, "`at`"))
+                answer = self._lookups.answer(chosen, given, None if at is None else read_time(at, "`at`"))
             for view in answer.views:
                 metrics.of(metrics.FETCHES, view.name).inc(view.fetched)
                 if missed := view.missed:
                     metrics.of(metrics.MISSES, view.name).inc(missed)
                 if missed < view.fetched:
                     metrics.of(metrics.FRESHNESS, view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
-            return reply(answer)
+            return answer
 
-        return await self._reads.run(work, rows, call.deadline)
+        waiting = Waiting((chosen, at), request, rows, call.deadline)
+        self._batcher.add(waiting, service.request)
+        try:
+            return await self._reads.run(lambda: reply(self._batcher.answer(waiting, look_up)), rows, call.deadline)
+        finally:
+            self._batcher.discard(waiting)
 
     async def push(self, call: Call, source: str, events: Any) -> Ingested:
         access.require_push(call.key, source)

@@ -74,8 +74,8 @@ class WorkQueue:
         if now - self._ended > 3 * _PAUSE:
             self._busy_since = now
         elif now - self._busy_since > _SLICE:
-            before = -1
-            while self._arrivals != before and time.monotonic() - now < 3 * _SLICE:
+            before = -2
+            while self._arrivals - before >= 2 and time.monotonic() - now < 3 * _SLICE:
                 before = self._arrivals
                 await asyncio.sleep(_PAUSE)
             self._busy_since = time.monotonic()

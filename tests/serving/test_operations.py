@@ -40,8 +40,8 @@ def test_workers_reload_under_load_and_sum_their_metrics(applied, folder, redis_
         assert set(seen) == {(3,), (6,), (3, None)}
         assert server.metric("featurectl_requests_total", subject="s", code="OK") == len(seen)
         assert server.metric("featurectl_rows_total", subject="s") == 2 * len(seen)
-        assert server.metric("featurectl_missed_keys_total", view="v") == len(seen)
-        assert server.metric("featurectl_freshness_seconds_count") == len(seen)
+        assert 2 * server.metric("featurectl_missed_keys_total") == server.metric("featurectl_fetched_keys_total") > 0
+        assert server.metric("featurectl_freshness_seconds_count", view="v") > 0
 
         killed, _ = server.workers()
         killed.kill()

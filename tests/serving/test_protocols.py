@@ -138,6 +138,29 @@ def test_a_single_value_is_one_row_but_counts_for_its_size_in_each(server):
             client.push("orders", {"user": "x" * 1_000_000, "amount": [1.0] * 1_000, "t": at(1)})
 
 
+def test_lookups_that_share_a_batch_get_their_own_answers_and_errors(scenario, server):
+    time, pick = instant(times.now()), scenario.random
+    requests = [columns_of(scenario.requests(pick.randrange(5))) for _ in range(50)]
+
+    async def together():
+        async with AsyncClient(server.grpc) as client:
+            return await asyncio.gather(*(client.lookup("s", r, time) for r in requests), return_exceptions=True)
+
+    def fetches():
+        return server.metric("featurectl_fetched_keys_total")
+
+    start = fetches()
+    with Client(server.grpc) as client:
+        alone = [client.lookup("s", request, time) for request in requests]
+    middle = fetches()
+    assert asyncio.run(together()) == alone
+    assert fetches() - middle < middle - start
+    requests.insert(30, {"k": ["a"], "k2": ["a"], "j": ["bad"]})
+    found = asyncio.run(together())
+    assert "row 1, column `j`" in str(found.pop(30))
+    assert found == alone
+
+
 def test_statuses_and_freshness(server):
     request = INPUTS | {"user": ["ann", "bob", "nobody", None]}
     with Client(server.grpc) as client:
