@@ -52,6 +52,9 @@ def serve(root: Path, options: Options, announce: Callable[[str, str], None], st
         listening.bind(host, options.http_port, "--http-port", shared=False) as http_socket,
     ):
         os.environ[_METRICS_VARIABLE] = str(shared)
+        # glibc would hand each reply's memory back to the system, and fault it in again for the next.
+        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
+        os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(128 << 20))
         where = Listening(project.workspace.root, shared, host, grpc_socket.getsockname()[1], tls, options.checks_keys)
         workers = [_Worker(where, http_socket) for _ in range(options.workers)]
         try:
