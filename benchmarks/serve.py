@@ -114,19 +114,23 @@ async def open_loop(ask, rate):
 
 
 async def highest_rate(ask, rate):
-    """In steps of a tenth, until two in a row miss. Returns it with its P99."""
+    """In steps of a tenth, until three in a row miss. Returns it with its P99."""
     best, misses = (0, np.nan), 0
-    while misses < 2:
+    while misses < 3:
         p99 = await open_loop(ask, rate)
+        print(f"  {rate * ROWS:9,.0f} rows/s: P99 {p99:.1f} ms" if p99 < 1e6 else f"  {rate * ROWS:9,.0f}: refusals")
         best, misses = ((rate, p99), 0) if p99 <= P99_MS else (best, misses + 1)
         rate *= 1.1
     return best
 
 
-async def throughput(server, theirs, url):
-    """Feast is credited with all that it can do flat out, at any latency, which no open loop could better."""
+def flat_out(call):
+    """Feast is credited with all that it can do at any latency, which no open loop could better."""
     with ThreadPoolExecutor(4) as pool:
-        feast = 400 / timed(lambda: list(pool.map(theirs, requests_of(ROWS, 400))))[0]
+        return 400 / timed(lambda: list(pool.map(call, requests_of(ROWS, 400))))[0]
+
+
+async def throughput(server, feast, url):
     processes = {"server": server.workers()[0], "Redis": psutil.Process(redis_client(url).info()["process_id"])}
     async with AsyncClient(server.grpc) as client:
 
@@ -152,19 +156,17 @@ def against_feast(folder):
         _, feast, values = both_stores(folder, url)
         with contextlib.redirect_stdout(io.StringIO()):
             feast.materialize(datetime.now(UTC) - timedelta(days=1), datetime.now(UTC))
-        with (
-            serving(folder / "ours") as server,
-            feast_server(folder / "feast") as theirs,
-            Client(server.grpc) as client,
-        ):
-            served, port = theirs([7]), int(server.url.rpartition(":")[2])
-            column = served["metadata"]["feature_names"].index("v__sum_30d")
-            assert served["results"][column]["values"] == [values["v__sum_30d"][7].as_py()]
-            calls = {
-                "gRPC": lambda keys: client.get_online_features("s", {"user_id": keys}),
-                "HTTP": Http(port, "/v1/services/s/features", lambda keys: {"request": {"user_id": keys}}),
-                "Feast's route": Http(port, "/get-online-features", theirs._body),
-                "Feast": theirs,
-            }
-            latencies(calls)
-            uvloop.run(throughput(server, theirs, url))
+        with serving(folder / "ours") as server:
+            with feast_server(folder / "feast") as theirs, Client(server.grpc) as client:
+                served, port = theirs([7]), int(server.url.rpartition(":")[2])
+                column = served["metadata"]["feature_names"].index("v__sum_30d")
+                assert served["results"][column]["values"] == [values["v__sum_30d"][7].as_py()]
+                calls = {
+                    "gRPC": lambda keys: client.get_online_features("s", {"user_id": keys}),
+                    "HTTP": Http(port, "/v1/services/s/features", lambda keys: {"request": {"user_id": keys}}),
+                    "Feast's route": Http(port, "/get-online-features", theirs._body),
+                    "Feast": theirs,
+                }
+                latencies(calls)
+                rate = flat_out(theirs)
+            uvloop.run(throughput(server, rate, url))
