@@ -108,6 +108,8 @@ class Kafka:
             deadline = time.monotonic() + TIMEOUT
             while not all(map(self.topics().get, topics)) and time.monotonic() < deadline:
                 time.sleep(0.05)
+            for topic in wanted:
+                self.ends(topic.topic)  # A topic is listed before its leaders take messages. See `send`.
 
     def delete(self, topics: Sequence[str], groups: Sequence[str] = ()) -> None:
         if topics:
@@ -231,13 +233,17 @@ class Kafka:
 
 
 def send(producer: Any, messages: Iterable[Mapping[str, Any]]) -> list[tuple[str, int, int]]:
-    """Waits until the brokers have them all. Returns the topic, partition and offset of each."""
+    """Waits until the brokers have them all. Returns the topic, partition and offset of each.
+
+    A new leader may refuse a producer's first batch and take its second. librdkafka then reports the first as
+    delivered, with no offset, though it is lost.
+    """
     places: list[tuple[str, int, int]] = []
     errors: list[KafkaError] = []
 
     def report(error: KafkaError | None, message: Any) -> None:
-        if error:
-            errors.append(error)
+        if error or message.offset() is None:
+            errors.append(error or KafkaError(KafkaError._FAIL, f"a message for {message.topic()} was not confirmed"))
         else:
             places.append((message.topic(), message.partition(), message.offset()))
 
