@@ -45,8 +45,10 @@ def gc(project: Project) -> Collected:
             names = stream.names.of_source(source)
             if source in applied.plan.sources:
                 used.update(names.topics)
-            elif ours.issuperset(names.topics):
+                continue
+            if names.log in ours:
                 drain(stream, source)
+            if names.pushes in ours:
                 pushes = stream.kafka.committed(names.gates, names.pushes), stream.kafka.ends(names.pushes)
                 if stream.kafka.waiting_since(names.pushes, *pushes) is not None:
                     used.update(names.topics)  # They pass the gate if the source ever streams again.

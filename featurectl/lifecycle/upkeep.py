@@ -91,7 +91,7 @@ def _put_online(project: Project, source: str) -> None:
         interrupt.add_note("the events are in the log, but not online: run `featurectl materialize`")
         raise
     except FeaturectlError as error:
-        hint = f"do not push them again: {error.hint}, then run `featurectl materialize`"
+        hint = f"do not send them again: {error.hint}, then run `featurectl materialize`"
         raise type(error)(f"the events are in the log, but not online: {error.message}", hint) from None
 
 

@@ -23,6 +23,8 @@ class Waiting:
     rows: int
     deadline: float
     answer: Answer | None = None
+    names: tuple[str, ...] = ()
+    """The columns that the service had when it was admitted."""
 
 
 class Batcher:
@@ -34,8 +36,8 @@ class Batcher:
         """It can be joined to others if each of the service's columns is a list with a value for each row."""
         given = [lookup.request.get(column.name) for column in columns]
         if given and all(type(v) is list for v in given) and not any(column.type.size for column in columns):
-            lookup.request = {column.name: values for column, values in zip(columns, given, strict=True)}
-            lookup.kind = lookup.kind, *lookup.request
+            lookup.names = tuple(column.name for column in columns)
+            lookup.kind = lookup.kind, lookup.names
             with self._lock:
                 self._waiting[lookup] = None
 
@@ -45,8 +47,8 @@ class Batcher:
 
     def answer(self, lookup: Waiting, look_up: Callable[[Any], Answer]) -> Answer:
         if lookup.answer is None and len(batch := self._take(lookup)) > 1:
-            joined = {name: list(chain.from_iterable(one.request[name] for one in batch)) for name in lookup.request}
-            # If one of them is bad, each goes alone, and only that one fails.
+            joined = {name: list(chain.from_iterable(one.request[name] for one in batch)) for name in lookup.names}
+            # If one of them is bad, or a new plan reads another column, each goes alone.
             with suppress(InputError):
                 together, start = look_up(joined), 0
                 for one in batch:

@@ -28,7 +28,8 @@ async def _lookup(desk: Desk, call: Call, message: Any) -> bytes:
             columns.write_arrays(response.freshness, answer.freshness())
         return bytes(response.SerializeToString())
 
-    return await desk.lookup(call, message.service, columns.read_request(message.columns), message.at or None, reply)
+    request = columns.read_request(message.columns) or []
+    return await desk.lookup(call, message.service, request, message.at or None, reply)
 
 
 async def _push(desk: Desk, call: Call, message: Any) -> bytes:

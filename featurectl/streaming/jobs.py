@@ -1,5 +1,6 @@
 """The life of a view's Flink job: seeded from the log, started, switched to once it has caught up, and retired."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -56,7 +57,7 @@ class Jobs:
                 built[job] = generation
             with stream.workspace.scratch() as scratch:
                 programs = [(flink_program(plan, job.view), self._settings(job)) for job in built]
-                self.cluster.submit(programs, scratch, lambda _: None)
+                self.cluster.submit(programs, scratch, logging.getLogger("featurectl").warning)
             catchup.until_level(stream, self.cluster, list(built))
             self._switch(heads, list(built.values()))
         except BaseException:

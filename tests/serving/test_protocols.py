@@ -93,7 +93,8 @@ def test_our_clients(scenario, server):
 
     with Client(server.grpc) as client:
         tables = [client.get_online_features("s", r, instant(time)) for r in (columns_of(requests), as_spine(requests))]
-        assert client.get_online_features("s", columns_of([])) == local.slice(0, 0)
+        for empty in ([], columns_of([])):
+            assert client.get_online_features("s", empty) == local.slice(0, 0)
     assert scenario.mismatches(tables[0], requests, scenario.events) == []
     assert [*tables, asyncio.run(ask())] == [local] * 3
 

@@ -2,15 +2,20 @@
 
 import json
 import time
+import uuid
 
 import pyarrow.parquet as pq
 
+from featurectl.kernels.columns import whole
+from featurectl.offline import intake
 from featurectl.offline.log import Range
 from featurectl.streaming import catchup
 from featurectl.streaming.archive import archive
+from featurectl.streaming.kafka.cluster import send
+from featurectl.streaming.messages.events import as_text, log_messages
 from featurectl.streaming.workers import duplicates
 from featurectl.streaming.workers.archiver import Archiver
-from tests.conftest import event
+from tests.conftest import SOURCE, event
 from tests.streaming.conftest import STREAMED, eventually, message, shares_services
 
 pytestmark = shares_services
@@ -143,3 +148,31 @@ def test_status_names_absent_workers_expired_messages_and_a_missing_topic(stream
     assert (problems(), "3 messages" in caplog.text) == ("", True)
     live.kafka.delete([live.topic])
     eventually(lambda: f"has no topic {live.topic}" in problems(), True)
+
+
+def test_the_first_messages_to_a_new_topic_are_all_kept(streaming):
+    kafka = streaming().kafka
+    producer = kafka.producer()
+
+    def one_by_one(topic):
+        for _ in range(12):
+            yield {"topic": topic, "value": b"x"}
+            time.sleep(0.003)
+
+    for topic in (f"new-{uuid.uuid4()}" for _ in range(20)):
+        kafka.create({topic: (3, {})})
+        assert len(send(producer, one_by_one(topic))) == sum(kafka.ends(topic).values()) == 12
+
+
+def test_gc_archives_a_log_topic_whose_fellows_are_gone(streaming):
+    live = streaming()
+    live.apply(STREAMED)
+    source, names = live.source, live.stream.names.of_source(live.source)
+    live.apply(SOURCE)
+    events, _ = intake.checked(live.project.applied().plan, source, [event("a", 1)])
+    texts = log_messages(as_text(events)[0], whole(events["t"]), 1, 0, "")
+    send(live.kafka.producer(), (text | {"topic": names.log} for text in texts))
+    live.kafka.delete([names.rejects])
+    eventually(lambda: names.rejects in live.kafka.topics(), False)
+    assert names.log in live.store.gc().topics
+    assert live.logged() == 1

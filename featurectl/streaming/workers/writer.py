@@ -8,7 +8,7 @@ from featurectl.errors import StoreError
 from featurectl.online.feed import Feed
 from featurectl.registry.jobs import Job
 from featurectl.streaming.kafka.cluster import Offsets
-from featurectl.streaming.kafka.member import Member, Place
+from featurectl.streaming.kafka.member import Member, Place, offsets_after
 from featurectl.streaming.messages.tiles import TileFormat
 from featurectl.streaming.stream import Stream
 from featurectl.telemetry.workers import WorkerMetrics
@@ -36,7 +36,7 @@ class Writer:
                 if messages := member.take():
                     began = time.monotonic()
                     start = {p: m.offset() for p, m in {m.partition(): m for m in reversed(messages)}.items()}
-                    end = {p: m.offset() + 1 for p, m in {m.partition(): m for m in messages}.items()}
+                    end = {partition: offset for (_, partition), offset in offsets_after(messages).items()}
                     keys, tiles = self._format.read([message.value() for message in messages])
                     if self._feed.merge(keys, tiles, start, end):
                         self._next |= end
