@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ALL := ".[demo,polars,torch,dev]"
+# The tests start hundreds of processes, and each would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench proto redis java
 
@@ -22,6 +25,7 @@ bench: .venv/.all redis java
 # The server and the client load the protocol from this compiled form.
 proto: .venv/.all
 	$(BIN)/python -m grpc_tools.protoc -I featurectl/serving -o featurectl/serving/features.desc features.proto
+	$(BIN)/python -m grpc_tools.protoc -I featurectl/inference_hooks/oip -o featurectl/inference_hooks/oip/inference.desc inference.proto
 
 redis:
 	@.ci/install redis-server redis-server redis
@@ -38,5 +42,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.all: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[demo,polars,dev]"
+	$(BIN)/pip install --quiet uv
+	@# uv is minutes quicker with torch, but it does not read pip's configuration.
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable $(ALL) || $(BIN)/pip install --quiet --editable $(ALL)
 	touch $@ .venv/.demo

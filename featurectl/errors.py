@@ -74,3 +74,8 @@ def newer_format(what: str, found: object) -> StoreError:
         f"{what} has format version {found}, which this featurectl cannot read",
         "upgrade featurectl to the version that wrote it",
     )
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, which may run to pages."""
+    return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)[:400]

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError
@@ -53,6 +53,29 @@ class Settings(BaseSettings):
     max_rows: int = Field(100_000, ge=1)
     max_request_bytes: ByteSize = Field(ByteSize(16_000_000), ge=1_000, le=2_000_000_000)
     max_queue: int = Field(64, ge=1)
+    model_device: Literal["auto", "cpu", "cuda"] = "auto"
+    model_workers: int = Field(0, ge=0, le=256)
+    model_threads: int = Field(0, ge=0, le=1_024)
+    model_batch_rows: int = Field(1_024, ge=1, le=1_000_000)
+    model_batch_tokens: int = Field(4_096, ge=1, le=1_000_000)
+    model_queue: int = Field(64, ge=1)
+    model_precision: Literal["auto", "full", "half"] = "auto"
+    model_buckets: bool | None = None
+    model_compile: bool | str = Field(False, union_mode="left_to_right")
+    model_embeddings: Literal["auto", "host", "device"] = "auto"
+    model_cache: str = f"{STATE_FOLDER}/model-cache"
+    remote_keys: Options = Field({}, repr=False)
+    log_sample_rate: float = Field(0, ge=0, le=1)
+    log_buffer: ByteSize = Field(ByteSize(64_000_000), ge=1_000)
+    log_seconds: float = Field(3, gt=0, le=3_600)
+    log_days: float = Field(30, gt=0, le=36_500)
+    drift_psi: float = Field(0.2, gt=0)
+    drift_ks: float = Field(0.15, gt=0)
+    drift_js: float = Field(0.15, gt=0)
+    drift_rate: float = Field(0.1, gt=0)
+    drift_min_rows: int = Field(100, ge=2)
+    monitor_seconds: float = Field(300, gt=0, le=86_400)
+    monitor_window: float = Field(3_600, gt=0, le=366 * 86_400)
 
     def redact(self, text: str) -> str:
         """For text from another program, which may quote its configuration."""

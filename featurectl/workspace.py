@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from featurectl.errors import NotFoundError
+from featurectl.errors import InputError, NotFoundError
 from featurectl.settings import STATE_FOLDER, Settings, load_settings, sqlite_path
 from featurectl.stackfile import read_note
 
@@ -46,6 +46,13 @@ class Workspace:
     def _with(self, services: Mapping[str, str]) -> Settings:
         own = self.own_settings
         return own.model_copy(update={name: services[name] for name in services.keys() - own.model_fields_set})
+
+    @property
+    def warehouse(self) -> Path:
+        folder = self.settings.warehouse.removeprefix("file://")
+        if "://" in folder:
+            raise InputError("the setting `warehouse` is not a local folder", "give a path on this machine")
+        return self.root / folder
 
     def folder(self, name: str) -> Path:
         path = self.root / STATE_FOLDER / name

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from featurectl.cli import data, definitions, serving, start, status, streaming
+from featurectl.cli import data, definitions, models, monitoring, serving, start, status, streaming
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.errors import FeaturectlError, NotFoundError
 
@@ -34,9 +34,14 @@ for command in (
     streaming.gc,
     serving.serve,
     serving.import_feast,
+    monitoring.log,
+    monitoring.skew,
+    monitoring.drift,
+    monitoring.ui,
 ):
     app.command()(command)
 app.add_typer(serving.keys, name="keys")
+app.add_typer(models.models, name="model")
 
 
 def _print_version(wanted: bool) -> None:

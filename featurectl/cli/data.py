@@ -30,16 +30,28 @@ class Engine(StrEnum):
 
 
 _Engine = Annotated[Engine, typer.Option(help="Where the work runs.")]
-_Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
+Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
+Pairs = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Each key and input.")]
+At = Annotated[str | None, typer.Option(metavar="T", help="Look up at T instead of now.")]
 _Nulls = Annotated[
     list[str] | None, typer.Option("--null", metavar="TEXT", help="CSV text that is null in string columns too.")
 ]
 
 
-def _store() -> "FeatureStore":
+def open_store() -> "FeatureStore":
     from featurectl.store import FeatureStore
 
     return FeatureStore()
+
+
+def request_of(pairs: list[str] | None) -> dict[str, str]:
+    request: dict[str, str] = {}
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        if not equals or name in request:
+            raise typer.BadParameter(f"`{pair}`: give each key and input once, as KEY=VALUE")
+        request[name] = value
+    return request
 
 
 def ingest(
@@ -52,7 +64,7 @@ def ingest(
 ) -> None:
     """Append files to a source's log, all or nothing."""
     with progress_bar(f"ingesting {source}") as progress, noting_interrupts():
-        result = _store().ingest(
+        result = open_store().ingest(
             source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress
         )
     for warning in result.warnings:
@@ -75,7 +87,7 @@ def materialize(
     as_json: Json = False,
 ) -> None:
     """Bring the online rows up to the log."""
-    reports = _store().materialize(until=until, rebuild=rebuild, on_build=announce_build)
+    reports = open_store().materialize(until=until, rebuild=rebuild, on_build=announce_build)
     ends = [None if report.until is None else times.format_time(report.until) for report in reports]
     if as_json:
         views = [{**plain(report), "until": end} for report, end in zip(reports, ends, strict=True)]
@@ -93,19 +105,22 @@ def materialize(
 
 
 def join(
-    service: _Service,
+    service: Service,
     spine: Annotated[
         Path, typer.Argument(help="A file with the keys, the inputs and a time on each row.", readable=False)
     ],
     time: Annotated[str, typer.Option(metavar="COLUMN", help="The spine's time column.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .parquet, .csv or .jsonl file.")],
+    as_known: Annotated[bool, typer.Option("--as-known", help="See only events that had arrived by then.")] = False,
     nulls: _Nulls = None,
     engine: _Engine = Engine.LOCAL,
     as_json: Json = False,
 ) -> None:
     """Write a training set: the spine's columns, then each row's features as of its time."""
     with progress_bar(f"joining {service}") as progress:
-        result = _store().join(service, spine, time, output, nulls=nulls or (), on_progress=progress)
+        result = open_store().join(
+            service, spine, time, output, as_known=as_known, nulls=nulls or (), on_progress=progress
+        )
     if as_json:
         print_json(result)
     else:
@@ -113,19 +128,14 @@ def join(
 
 
 def get(
-    service: _Service,
-    pairs: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Each key and input.")] = None,
-    at: Annotated[str | None, typer.Option(metavar="T", help="Look up at T instead of now.")] = None,
+    service: Service,
+    pairs: Pairs = None,
+    at: At = None,
     as_json: Json = False,
 ) -> None:
     """Look up one entity's features online."""
-    request: dict[str, str] = {}
-    for pair in pairs or []:
-        name, equals, value = pair.partition("=")
-        if not equals or name in request:
-            raise typer.BadParameter(f"`{pair}`: give each key and input once, as KEY=VALUE")
-        request[name] = value
-    [row] = _store().get_online_features(service, request, at).to_pylist()
+    with open_store() as store:
+        [row] = store.get_online_features(service, request_of(pairs), at).to_pylist()
     if as_json:
         print_json(row)
     else:
@@ -138,7 +148,7 @@ def compact(
     as_json: Json = False,
 ) -> None:
     """Merge a log's small files, expire its old snapshots, and delete unused files."""
-    reports = _store().compact(source, grace=grace)
+    reports = open_store().compact(source, grace=grace)
     if as_json:
         print_json({"sources": reports})
     else:

@@ -1,7 +1,6 @@
 """Commands about the `.feat` files: check, plan, apply, rollback and explain."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +8,6 @@ import typer
 
 from featurectl.cli.output import Json, announce_build, counted, print_json, print_table
 from featurectl.compiler.binder import compile_files
-from featurectl.compiler.diff import Change
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.dsl.files import read_files
 from featurectl.errors import InputError
@@ -20,6 +18,7 @@ if TYPE_CHECKING:
     from featurectl.store import FeatureStore
 
 _Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing things.")]
+_Force = Annotated[bool, typer.Option("--force", help="Go ahead even if it breaks a model that is in use.")]
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _MARKS = {"add": "+", "change": "~", "remove": "-"}
 
@@ -63,49 +62,55 @@ def plan(as_json: Json = False) -> None:
 
     proposal = FeatureStore().plan()
     if as_json:
-        print_json({"version": proposal.base.version, "changes": proposal.changes})
+        print_json({"version": proposal.base.version, "changes": proposal.changes, "breaks": proposal.breaks})
     elif proposal.changes:
-        _print_changes(proposal.changes)
-        print(f"{counted(len(proposal.changes), 'change')}. Run `featurectl apply` to make them.")
+        _print_changes(proposal)
+        command = "featurectl apply" + " --force" * bool(proposal.breaks)
+        print(f"{counted(len(proposal.changes), 'change')}. Run `{command}` to make them.")
     else:
         print(f"No changes: plan {proposal.base.version} matches the files.")
 
 
-def apply(yes: _Yes = False, as_json: Json = False) -> None:
+def apply(yes: _Yes = False, force: _Force = False, as_json: Json = False) -> None:
     """Build new and changed views, then switch to the new plan."""
     from featurectl.store import FeatureStore
 
     store = FeatureStore()
-    _apply(store, store.plan(), yes, as_json)
+    _apply(store, store.plan(), yes, force, as_json)
 
 
 def rollback(
     version: Annotated[int | None, typer.Argument(help="Default: the one before the current.")] = None,
     yes: _Yes = False,
+    force: _Force = False,
     as_json: Json = False,
 ) -> None:
     """Apply an earlier plan again, as a new version. The .feat files are not touched."""
     from featurectl.store import FeatureStore
 
     store = FeatureStore()
-    _apply(store, store.plan_rollback(version), yes, as_json)
+    _apply(store, store.plan_rollback(version), yes, force, as_json)
 
 
-def _apply(store: "FeatureStore", proposal: "Proposal", yes: bool, as_json: bool) -> None:
+def _apply(store: "FeatureStore", proposal: "Proposal", yes: bool, force: bool, as_json: bool) -> None:
+    from featurectl.lifecycle.models import refuse_breaking
+
     if not as_json:
-        _print_changes(proposal.changes)
+        _print_changes(proposal)
+    if not force:
+        refuse_breaking(proposal.breaks)
     removed = ", ".join(f"{change.kind} `{change.name}`" for change in proposal.changes if change.destructive)
     if removed and not yes and not (sys.stdin.isatty() and typer.confirm(f"Remove {removed}?", err=True)):
         raise InputError(f"this would remove {removed}, so nothing was applied", "pass `--yes` to go ahead")
-    outcome = store.apply(proposal, on_build=announce_build)
+    outcome = store.apply(proposal, force=force, on_build=announce_build)
     if as_json:
         print_json(outcome)
     else:
         print(f"Applied plan {outcome.version}." if outcome.changes else f"No changes: plan {outcome.version} stands.")
 
 
-def _print_changes(changes: Sequence[Change]) -> None:
-    for change in changes:
+def _print_changes(proposal: "Proposal") -> None:
+    for change in proposal.changes:
         mark = _MARKS[change.action]
         remark = "  (builds its online rows)" if change.builds else ""
         remark = "  (its log is kept)" if change.destructive and change.kind == "source" else remark
@@ -116,6 +121,8 @@ def _print_changes(changes: Sequence[Change]) -> None:
         for line in lines:
             typer.secho(f"    {line}", fg=_COLOURS[line[0]])
         print()
+    for broken in proposal.breaks:
+        typer.secho(f"! breaks {broken}\n", fg="red", bold=True)
 
 
 def explain(

@@ -28,7 +28,7 @@ def serve(
     no_keys: Annotated[bool, typer.Option("--no-keys", help="Ask for no API key, on any address.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Serve lookups and pushes over gRPC and HTTP, until Ctrl-C or SIGTERM."""
+    """Serve lookups, pushes and scores over gRPC and HTTP, until Ctrl-C or SIGTERM."""
     from featurectl.serving import server
     from featurectl.telemetry.logs import log_as_json
 
@@ -54,6 +54,7 @@ def add_key(
     name: str,
     read: Annotated[list[str] | None, typer.Option(metavar="SERVICE", help="May read this one; `*` is all.")] = None,
     push: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="May push to this one; `*` is all.")] = None,
+    score: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="May score this one; `*` is all.")] = None,
     rate: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="The most rows a second.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -61,13 +62,16 @@ def add_key(
     from featurectl.registry.keys import ALL, ApiKeys
 
     project = _project()
-    if not read and not push:
-        raise InputError("this key could do nothing", "give it `--read SERVICE`, `--push SOURCE`, or `--read '*'`")
+    if not read and not push and not score:
+        raise InputError(
+            "this key could do nothing", "give it `--read SERVICE`, `--push SOURCE`, `--score MODEL`, or `--read '*'`"
+        )
     plan = project.applied().plan
     services = [given if given == ALL else plan.service(given).name for given in read or ()]
     sources = [given if given == ALL else plan.source(given).name for given in push or ()]
+    models = [given if given == ALL else project.models.version(given, None).name for given in score or ()]
     project.registry.create()
-    secret = ApiKeys(project.registry.database).add(name, services, sources, rate)
+    secret = ApiKeys(project.registry.database).add(name, services, sources, models, rate)
     if as_json:
         return print_json({"name": name, "key": secret})
     print(secret)
@@ -87,13 +91,14 @@ def list_keys(as_json: Json = False) -> None:
             key.name + " (revoked)" * key.revoked,
             ", ".join(key.read) or "-",
             ", ".join(key.push) or "-",
+            ", ".join(key.score) or "-",
             f"{key.rows_per_second:,}" if key.rows_per_second else "-",
             f"{key.requests:,}",
             f"{key.rows:,}",
         )
         for key in found
     ]
-    header = ("key", "reads", "pushes to", "rows a second", "requests", "rows")
+    header = ("key", "reads", "pushes to", "scores", "rows a second", "requests", "rows")
     return print_table([header, *rows]) if rows else print("There are no keys.")
 
 

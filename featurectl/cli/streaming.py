@@ -11,11 +11,14 @@ import typer
 from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
 from featurectl.errors import InputError
 
+_MONITOR_PORT = 6569
+
 
 class Worker(StrEnum):
     GATE = "gate"
     ARCHIVER = "archiver"
     WRITER = "writer"
+    MONITOR = "monitor"
 
 
 def up(
@@ -70,13 +73,21 @@ def worker(
     metrics_port: Annotated[int | None, typer.Option(min=1, max=65_535, metavar="N", help="For Prometheus.")] = None,
     metrics_host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where that port is.")] = "127.0.0.1",
 ) -> None:
-    """Run a gate, an archiver or a writer, until Ctrl-C or SIGTERM."""
+    """Run a gate, an archiver, a writer, or the monitor of skew and drift, until Ctrl-C or SIGTERM."""
     from featurectl.lifecycle.project import Project
     from featurectl.streaming.workers.lanes import work
     from featurectl.telemetry.logs import log_as_json
     from featurectl.telemetry.workers import serve_metrics
 
     project = Project(Path())
+    if role is Worker.MONITOR:
+        from featurectl.inference_hooks.monitoring.monitor import Monitor
+
+        project.applied()
+        log_as_json()
+        monitor = Monitor(project)
+        serve_metrics(metrics_host, metrics_port or _MONITOR_PORT, monitor)
+        return monitor.run(stop_on_signal())
     if not project.workspace.settings.kafka_servers:
         raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")
     if name and not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):
@@ -87,7 +98,7 @@ def worker(
     log_as_json()
     if metrics_port is not None:
         serve_metrics(metrics_host, metrics_port)
-    work(role.value, name, lambda: project.stream(project.registry.recent().namespace), stop_on_signal())
+    return work(role.value, name, lambda: project.stream(project.registry.recent().namespace), stop_on_signal())
 
 
 def rejects(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import State
 from featurectl.compiler.plan import Expr, Feature, View, Window, canonical
-from featurectl.compiler.times import HOUR, MAX_AHEAD
+from featurectl.compiler.times import HOUR, MAX_AHEAD, format_duration
+from featurectl.compiler.types import INT
 
 # Every tile opens with two slots: the time at which it starts, and its number of events.
 START, EVENTS, TILE_HEADER = 0, 1, 2
@@ -71,6 +72,15 @@ def layout_of(view: View) -> Layout:
         stepped = feature.window is not None and form_of(feature).state.time_slot is None
         by_step.setdefault(feature.window.step if feature.window and stepped else 0, []).append(feature)
     return Layout(tuple(_series(step, by_step[step]) for step in sorted(by_step)))
+
+
+def counters(view: View) -> tuple[Feature, ...]:
+    """For each series, a feature that counts the events in its window. They take no room in a tile."""
+    windows = [series.window for series in layout_of(view).series]
+    return tuple(
+        Feature(f"__{format_duration(w.step) if w else 'all'}", INT, "count", None, None, w, view.inclusive)
+        for w in windows
+    )
 
 
 def _series(step: int, features: list[Feature]) -> Series:

@@ -153,7 +153,8 @@ class _Join(RetrievalJob):
         from featurectl.offline.training import TrainingSets
 
         project, spine = self._project, pa.Table.from_pandas(self._spine, preserve_index=False)
-        joined = TrainingSets(project.workspace, project.logs, self._plan, self._service, self._time).from_frame(spine)
+        sets = TrainingSets(project.workspace, project.logs, self._plan, self._service, self._time, as_known=False)
+        joined = sets.from_frame(spine)
         return joined.rename_columns([*spine.column_names, *self._names])
 
     def _to_df_internal(self, timeout: int | None = None) -> Any:

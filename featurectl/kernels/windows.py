@@ -11,6 +11,8 @@ from featurectl.compiler.plan import Feature, Window
 from featurectl.kernels.columns import Bools, Bytes, Ints
 from featurectl.kernels.events import Bucket, inputs_of
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.known import Arrivals, known_sweeper
+from featurectl.kernels.sorting import sort_groups
 from featurectl.kernels.sweep import sweeper
 
 
@@ -28,6 +30,16 @@ class WindowReader:
         self._bucket, self._groups, self._times = bucket, groups, times
         self._stops: dict[bool, Ints] = {}
         self._starts: dict[Window | None, Ints] = {}
+        self.arrivals: Arrivals | None = None
+
+    def hide_unarrived(self, arrived: Ints, horizons: Ints) -> None:
+        """From now on, a request sees only the events that arrived before its horizon."""
+        events, requests = np.arange(len(arrived)), np.lexsort((horizons, self._groups))
+        times = sort_groups(events, self._bucket.bounds, arrived, arrived)
+        in_order, seen = np.empty((2, len(horizons)), np.int64)
+        _seeker()(times, self._bucket.bounds, self._groups, horizons[requests], 0, 1, in_order)
+        seen[requests] = in_order
+        self.arrivals = Arrivals(events, times, requests, seen)
 
     def read(self, feature: Feature) -> Values:
         bucket, form, window = self._bucket, form_of(feature), feature.window
@@ -38,8 +50,14 @@ class WindowReader:
         starts, stops, count = self._starts[window], self._stops[feature.inclusive], len(self._times)
         inputs = inputs_of(bucket, form.state, feature.argument, feature.where)
         values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), inputs.heap)
-        states = np.empty(count * len(form.state.empty), np.int64)
-        sweeper(form.state)(inputs.values, inputs.marks, bucket.times, starts, stops, states, len(form.state.empty))
+        width, events = len(form.state.empty), (inputs.values, inputs.marks, bucket.times)
+        states = np.empty(count * width, np.int64)
+        if known := self.arrivals:
+            tree = np.empty(2 * width * int(np.diff(bucket.bounds).max()), np.int64)
+            requests = known.requests, self._groups, known.seen, starts, stops
+            known_sweeper(form.state)(*events, bucket.bounds, known.events, *requests, tree, states)
+        else:
+            sweeper(form.state)(*events, starts, stops, states, width)
         _finisher(form.state, form.finish)(states, values.slots, values.known)
         return values
 

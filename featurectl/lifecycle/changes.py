@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from featurectl.compiler.diff import Change, diff
 from featurectl.compiler.plan import Plan, View
 from featurectl.errors import NotFoundError
+from featurectl.lifecycle import models
 from featurectl.lifecycle.project import Project
 from featurectl.registry.feast_config import write_feast_config
 from featurectl.registry.versions import Applied, overtaken
@@ -22,6 +23,8 @@ class Proposal:
     base: Applied
     plan: Plan
     changes: tuple[Change, ...]
+    breaks: tuple[models.Broken, ...] = ()
+    """The model versions in use that would lose the features that they were trained on."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,10 @@ def _proposal(project: Project, plan: Plan, base: Applied) -> Proposal:
     for source in plan.sources:
         if source not in base.plan.sources and (base.version or source.table):
             project.logs.check(source)
-    return Proposal(base, plan, diff(base.plan, plan))
+    return Proposal(base, plan, diff(base.plan, plan), models.newly_broken(project, base.plan, plan))
 
 
-def apply(project: Project, proposal: Proposal, announce: Callable[[str], None]) -> Outcome:
+def apply(project: Project, proposal: Proposal, announce: Callable[[str], None], force: bool) -> Outcome:
     """Until the switch, all that this makes is unseen: new logs, new columns, and rows under new view versions."""
     from featurectl.lifecycle import garbage, streams
     from featurectl.lifecycle.materialize import Materializer
@@ -62,6 +65,8 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None])
     with project.workspace.lock("online"):
         if registry.current().version != base.version:
             raise overtaken()
+        if not force:
+            models.refuse_breaking(models.newly_broken(project, base.plan, plan))
         stream = project.stream(namespace)
         streaming = [source for source in plan.sources if stream and source.topic]
         if stream:

@@ -10,6 +10,7 @@ from featurectl.compiler.plan import Plan
 from featurectl.errors import NotFoundError
 from featurectl.online.generations import Generations
 from featurectl.online.store import OnlineStore, open_store
+from featurectl.registry.models import ModelRecords
 from featurectl.registry.versions import Applied, Registry
 from featurectl.settings import Settings
 from featurectl.workspace import Workspace
@@ -24,6 +25,7 @@ class Project:
         self._store_timeout = store_timeout
         self.workspace = Workspace(root, services)
         self.registry = Registry(self.workspace)
+        self.models = ModelRecords(self.registry.database)
         self._online: tuple[Settings, OnlineStore] | None = None
         self._stream: tuple[object, Stream] | None = None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from featurectl.compiler.plan import Source
 from featurectl.errors import FeaturectlError, InputError
 from featurectl.lifecycle import garbage, streams
 from featurectl.lifecycle.materialize import Goal, Materialized, Materializer
@@ -103,8 +104,8 @@ class Compacted:
     files_deleted: int
 
 
-def compact(project: Project, source: str | None, grace: int) -> list[Compacted]:
-    plan, logs = project.applied().plan, project.logs
+def compact(project: Project, sources: Sequence[Source], grace: int) -> list[Compacted]:
+    logs = project.logs
     return [
         Compacted(
             declared.name,
@@ -112,5 +113,5 @@ def compact(project: Project, source: str | None, grace: int) -> list[Compacted]
             logs.commit(declared, lambda log: log.expire_snapshots(keep=1)),
             logs.commit(declared, lambda log: compaction.delete_unused_files(log, grace)),
         )
-        for declared in ([plan.source(source)] if source else plan.sources)
+        for declared in sources
     ]

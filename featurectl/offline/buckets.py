@@ -33,10 +33,11 @@ def read_buckets(
     keys: Sequence[pa.Array],
     features: Sequence[Feature],
     within: Range,
+    more: Sequence[str] = (),
 ) -> Iterator[Bucket]:
-    """`keys` has one array for each key column, and no key twice. Only the columns that `features` need are read."""
+    """`keys` has one array for each key column, and no key twice. It reads `more` beside what `features` need."""
     time, types, key_count = log.source.time, types_in(log), len(keys[0])
-    needed = sorted({name for feature in features for name in feature.columns})
+    needed = sorted({name for feature in features for name in feature.columns}.union(more))
     ties = POSITION if any(AGGREGATES[feature.aggregate].ordered for feature in features) else time
     names = list(dict.fromkeys([time, ties, *needed]))
     events = duck.events(log, [*key_columns, *names], within)

@@ -46,10 +46,7 @@ class Logs:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._namespace = workspace.settings.project
-        warehouse = workspace.settings.warehouse.removeprefix("file://")
-        if "://" in warehouse:
-            raise InputError("the setting `warehouse` is not a local folder", "give a path on this machine")
-        self._folder = workspace.root / warehouse / f"{self._namespace}.db"
+        self._folder = workspace.warehouse / f"{self._namespace}.db"
         self._connected: tuple[object, SqlCatalog] | None = None
 
     def open(self, source: Source) -> Log:

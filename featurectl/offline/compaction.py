@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
-from featurectl.errors import StoreError
 from featurectl.kernels.columns import raw_values, whole
 from featurectl.offline.catalog import Logs
+from featurectl.offline.datafiles import read_file
 from featurectl.offline.log import POSITION, Log, Range
 from featurectl.offline.manifests import BoundedFile
 
@@ -37,7 +36,7 @@ def merge_small_files(logs: Logs, source: Source, policy: Policy) -> int:
     """Returns how many files fewer the log has. Writers are held up only while each merge commits."""
     log, saved = logs.open(source), 0
     for group in _groups(log, policy):
-        tables = [_read(log.path(file)) for file in group]
+        tables = [read_file(log.path(file)) for file in group]
         # A file lacks the columns that were not declared when it was written.
         events = pa.concat_tables(tables, promote_options="default")
         order = np.lexsort([raw_values(whole(events[name]), np.int64) for name in (POSITION, source.time)])
@@ -45,14 +44,6 @@ def merge_small_files(logs: Logs, source: Source, policy: Policy) -> int:
         if logs.commit(source, lambda latest: latest.replace(group, merged)):  # noqa: B023
             saved += len(group) - len(merged)
     return saved
-
-
-def _read(path: str) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            return file.read()
-    except (pa.ArrowException, OSError) as error:
-        raise StoreError(f"the log's file {path} cannot be read: {error}", "restore the file") from None
 
 
 def _groups(log: Log, policy: Policy) -> Iterator[list[BoundedFile]]:

@@ -1,4 +1,4 @@
-"""Writes a log's Parquet files."""
+"""Writes and reads a log's Parquet files."""
 
 import uuid
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table
 
+from featurectl.errors import StoreError
 from featurectl.kernels.columns import raw_values, whole
 from featurectl.offline.warehouse import WarehouseIO
 
@@ -46,6 +47,14 @@ def write_files(table: Table, events: Iterable[pa.Table], time: str, position: s
                 size += piece[1].nbytes
                 piece = next(pieces, None)
         yield parquet_file_to_data_file(io, table.metadata, location)
+
+
+def read_file(path: str, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns)
+    except (pa.ArrowException, OSError) as error:
+        raise StoreError(f"the log's file {path} cannot be read: {error}", "restore the file") from None
 
 
 def _by_month(events: Iterable[pa.Table], time: str) -> Iterator[tuple[str, pa.Table]]:

@@ -1,6 +1,6 @@
 """The point-in-time join: each request row's features, as they stood at that row's time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,12 @@ from featurectl.compiler.plan import Column, Feature, Plan, Service
 from featurectl.compiler.types import TIMESTAMP
 from featurectl.errors import InputError
 from featurectl.kernels.columns import Ints, from_slots, known_in, raw_values, whole
+from featurectl.kernels.events import Bucket
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.windows import Values, WindowReader, value_of_nothing
 from featurectl.offline.buckets import read_buckets
 from featurectl.offline.duck import Duck
-from featurectl.offline.log import Log, Range
+from featurectl.offline.log import ARRIVED, Log, Range
 
 
 def spine_columns(service: Service, time: str) -> tuple[Column, ...]:
@@ -36,6 +37,21 @@ def check_no_clash(service: Service, names: Sequence[str], what: str) -> None:
         if output.name in names:
             message = f"{what} already has a column `{output.name}`, which service `{service.name}` puts out"
             raise InputError(message, "drop or rename that column")
+
+
+class AsKnown:
+    """Has each request row see only the events that had arrived before its horizon."""
+
+    columns: tuple[str, ...] = (ARRIVED,)
+
+    def __init__(self, horizons: Ints) -> None:
+        self.horizons = horizons
+
+    def arrivals(self, log: Log, bucket: Bucket) -> Ints:
+        return raw_values(bucket.columns[ARRIVED], np.int64)
+
+    def inspect(self, rows: Ints, reader: WindowReader, values: Mapping[str, Values]) -> None:
+        """For a subclass: called with each bucket's results, by `LOOKUP.FEATURE`."""
 
 
 @dataclass(frozen=True)
@@ -66,20 +82,27 @@ class Join:
         types += [output.expr.type for output in self._service.outputs if output.expr.op != "feature"]
         return 32 + sum(9 + 8 * type_.size + 64 * type_.is_blob for type_ in types)
 
-    def __call__(self, duck: Duck, spine: dict[str, pa.Array], time: str) -> pa.Table:
+    def __call__(self, duck: Duck, spine: dict[str, pa.Array], time: str, known: AsKnown | None = None) -> pa.Table:
         times = raw_values(spine[time], np.int64)
         features: dict[str, pa.Array] = {}
         for scan, wanted in self._scans.items():
             keys = [spine[name] for name in scan.request_columns]
-            arrays = _join_scan(duck, self._logs[scan.source], scan.key_columns, list(wanted.values()), keys, times)
+            arrays = _join_scan(duck, self._logs[scan.source], scan.key_columns, wanted, keys, times, known)
             features.update(zip(wanted, arrays, strict=True))
         outputs = service_outputs(self._service, Scope(len(times), dict(spine), features, spine[time]))
         return pa.Table.from_arrays(outputs, schema=service_schema(self._service))
 
 
 def _join_scan(
-    duck: Duck, log: Log, key_columns: Sequence[str], features: list[Feature], keys: list[pa.Array], times: Ints
+    duck: Duck,
+    log: Log,
+    key_columns: Sequence[str],
+    wanted: Mapping[str, Feature],
+    keys: list[pa.Array],
+    times: Ints,
+    known: AsKnown | None,
 ) -> list[pa.Array]:
+    features, more = list(wanted.values()), known.columns if known else ()
     indexes, distinct = _number_keys(keys)
     results = [_Result(feature, indexes) for feature in features]
     if len(distinct[0]):
@@ -89,14 +112,19 @@ def _join_scan(
         )
         counts = np.bincount(raw_values(indexes.drop_null(), np.int32), minlength=len(distinct[0]))
         bounds = np.concatenate(([0], np.cumsum(counts)))
-        for bucket in read_buckets(duck, log, key_columns, distinct, features, _needed(features, times)):
+        for bucket in read_buckets(duck, log, key_columns, distinct, features, _needed(features, times), more):
             present = bucket.keys
             groups = np.repeat(np.arange(len(present)), counts[present])
             skipped = bounds[present] - (np.cumsum(counts[present]) - counts[present])
             rows = order[np.arange(len(groups)) + skipped[groups]]
             reader = WindowReader(bucket, groups, times[rows])
-            for feature, result in zip(features, results, strict=True):
-                result.put(rows, reader.read(feature))
+            if known:
+                reader.hide_unarrived(known.arrivals(log, bucket), known.horizons[rows])
+            values = {name: reader.read(feature) for name, feature in wanted.items()}
+            for found, result in zip(values.values(), results, strict=True):
+                result.put(rows, found)
+            if known:
+                known.inspect(rows, reader, values)
     return [result.finish() for result in results]
 
 

@@ -83,6 +83,11 @@ class Log:
     def has_file(self, digest: str) -> bool:
         return _FILE + digest in self._table.properties
 
+    def file_bounds(self) -> list[int]:
+        """In order, the positions at which each `ingest` starts and stops."""
+        spans = {span for name, span in self._table.properties.items() if name.startswith(_FILE)}
+        return sorted(int(position) for span in spans for position in span.split())
+
     def files(self, within: Range) -> list[BoundedFile]:
         """The data files that may hold such events, oldest first."""
         snapshot = self._table.current_snapshot()
@@ -118,7 +123,7 @@ class Log:
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
         files, mark = self.write(events), secrets.token_hex(4)
-        properties = {_FILE + digest: "" for digest in digests}
+        properties = {_FILE + digest: f"{self.end} {end}" for digest in digests}
         if files:
             return self._commit(files, end, mark, properties | {_LOAD: mark}, {})
         if properties:

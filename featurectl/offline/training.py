@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from featurectl.compiler.plan import Plan, Service
 from featurectl.errors import InputError
+from featurectl.kernels.columns import raw_values
 from featurectl.kernels.frames import frame_of
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import connect
-from featurectl.offline.join import Join, check_no_clash, spine_columns
+from featurectl.offline.join import AsKnown, Join, check_no_clash, spine_columns
 from featurectl.offline.readers import open_reader
 from featurectl.offline.spines import SpineFile, typed_spine
 from featurectl.offline.writers import format_of, open_writer
@@ -26,8 +30,10 @@ class Joined:
 
 
 class TrainingSets:
-    def __init__(self, workspace: Workspace, logs: Logs, plan: Plan, service: Service, time: str) -> None:
-        self._workspace, self._service, self._time = workspace, service, time
+    def __init__(
+        self, workspace: Workspace, logs: Logs, plan: Plan, service: Service, time: str, as_known: bool
+    ) -> None:
+        self._workspace, self._service, self._time, self._as_known = workspace, service, time, as_known
         self._columns = spine_columns(service, time)
         self._join = Join(plan, service, lambda name: logs.open(plan.source(name)))
 
@@ -35,9 +41,7 @@ class TrainingSets:
         frame = frame_of(spine, "the spine", self._columns)
         check_no_clash(self._service, frame.names, "the spine")
         typed = typed_spine(frame, self._columns, self._time)
-        with connect(self._workspace) as duck:
-            features = self._join(duck, typed, self._time)
-        return frame.extended(features)
+        return frame.extended(self._features(typed))
 
     def from_file(
         self, path: Path, output: Path, nulls: tuple[str, ...], progress: Callable[[int, int], None]
@@ -52,10 +56,14 @@ class TrainingSets:
         with open_writer(output) as write:
             for piece in spine.slices(self._workspace.settings.memory * 3 // 8, self._join.bytes_per_row):
                 check_no_clash(self._service, piece.own.column_names, str(path))
-                with connect(self._workspace) as duck:
-                    features = self._join(duck, piece.typed, self._time)
+                features = self._features(piece.typed)
                 write(frame_of(piece.own, str(path)).extended(features).replace_schema_metadata())
                 rows += piece.own.num_rows
                 progress(reader.position, reader.size)
                 del piece, features
         return Joined(self._service.name, rows, len(self._service.outputs), str(output))
+
+    def _features(self, spine: dict[str, pa.Array]) -> pa.Table:
+        known = AsKnown(raw_values(spine[self._time], np.int64)) if self._as_known else None
+        with connect(self._workspace) as duck:
+            return self._join(duck, spine, self._time, known)

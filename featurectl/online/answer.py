@@ -1,14 +1,16 @@
 """What a lookup found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from featurectl.compiler.plan import Service
+from featurectl.compiler.plan import Plan, Service
 from featurectl.compiler.types import INT_MIN, TIMESTAMP
 from featurectl.kernels.columns import Bytes, Ints, from_slots, known_in
+from featurectl.online.keys import Key, key_array
 
 PRESENT, NULL, UNSEEN = 1, 2, 3
 
@@ -21,6 +23,8 @@ class ViewRows(NamedTuple):
     """Of each row's newest event. INT_MIN for a key that has no row."""
     readings: dict[str, Ints]
     """By the view's name or alias, which of these rows each request row got: -1 if its key is null."""
+    events: Callable[[Ints], dict[str, pa.Array]]
+    """For such rows, the events in each series of tiles."""
 
     @property
     def fetched(self) -> int:
@@ -37,12 +41,17 @@ class ViewRows(NamedTuple):
 
 @dataclass(slots=True)
 class Answer:
+    plan: Plan
     service: Service
     schema: pa.Schema
     rows: int
     arrays: list[pa.Array]
     time: int
+    clock: int
+    """When it was read. The same as `time`, unless the request gave one."""
     views: list[ViewRows]
+    keys: dict[str, list[Key]]
+    inputs: dict[str, pa.Array]
     plan_version: int = 0
 
     def slice(self, start: int, rows: int) -> "Answer":
@@ -50,7 +59,14 @@ class Answer:
             view._replace(readings={name: chosen[start : start + rows] for name, chosen in view.readings.items()})
             for view in self.views
         ]
-        return replace(self, rows=rows, arrays=[array.slice(start, rows) for array in self.arrays], views=views)
+        return replace(
+            self,
+            rows=rows,
+            arrays=[array.slice(start, rows) for array in self.arrays],
+            views=views,
+            keys={name: values[start : start + rows] for name, values in self.keys.items()},
+            inputs={name: array.slice(start, rows) for name, array in self.inputs.items()},
+        )
 
     def table(self) -> pa.Table:
         return pa.Table.from_arrays(self.arrays, schema=self.schema)
@@ -66,6 +82,16 @@ class Answer:
 
     def features(self) -> dict[str, pa.Array]:
         return {output.name: array for output, array in zip(self.service.outputs, self.arrays, strict=True)}
+
+    def columns(self) -> dict[str, pa.Array]:
+        """The keys, the inputs and the outputs."""
+        keys = {key.name: key_array(self.keys[key.name], key.type) for key in self.service.keys}
+        return keys | self.inputs | self.features()
+
+    def event_counts(self) -> dict[tuple[str, str], pa.Array]:
+        """By reading and counter, in the service's order."""
+        found = {name: view.events(rows) for view in self.views for name, rows in view.readings.items()}
+        return {(one.name, name): counts for one in self.service.lookups for name, counts in found[one.name].items()}
 
     def readings(self) -> list[str | None]:
         """The view or alias that each output is a feature of. None for a service's own expression."""

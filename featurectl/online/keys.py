@@ -5,6 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from featurectl.compiler.types import STRING, Type
+from featurectl.kernels.columns import arrow_type
+
 Key = str | int | None
 """A single key is its value. A composite one is a string of its parts. None is a key with a null in it."""
 
@@ -29,3 +32,8 @@ def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:
     if keys and isinstance(keys[0], int):
         return list(map((prefix + b"%d").__mod__, keys))
     return list(map(prefix.__add__, map(str.encode, keys)))
+
+
+def key_array(values: list[Key], type_: Type) -> pa.Array:
+    """The reverse of `key_values`."""
+    return pa.array(values, pa.string()) if type_ == STRING else pa.array(values, pa.int64()).cast(arrow_type(type_))

@@ -1,6 +1,6 @@
 """The online lookup: one read from the store, then kernels over all the rows at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler import times
-from featurectl.compiler.layout import layout_of
+from featurectl.compiler.layout import counters, layout_of
 from featurectl.compiler.plan import Column, Lookup, Plan, Service, View
 from featurectl.compiler.types import INT, INT_MAX, INT_MIN, STRING
 from featurectl.errors import InputError
@@ -41,6 +41,8 @@ class _ViewLookup:
         layout = layout_of(view)
         self.view = view
         self._format = RowFormat(view.name, layout)
+        self._counters = counters(view)
+        self._counter = TileReader(layout_of(replace(view, features=view.features + self._counters)), self._counters)
         self._readings = [
             _Reading(
                 lookup.name,
@@ -74,7 +76,11 @@ class _ViewLookup:
             except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
                 raise damaged(self.view.name) from None
         names = (reading.name for reading in self._readings)
-        return features, ViewRows(self.view.name, tiles.newest, dict(zip(names, wanted, strict=True)))
+
+        def events(indexes: Ints) -> dict[str, pa.Array]:
+            return dict(zip((c.name for c in self._counters), self._counter.read(tiles, indexes, time), strict=True))
+
+        return features, ViewRows(self.view.name, tiles.newest, dict(zip(names, wanted, strict=True)), events)
 
     def _check_time(self, request: _Request, reading: _Reading, newest: Ints, at: int) -> None:
         row = int(newest.argmax())
@@ -94,7 +100,7 @@ class ServiceLookup:
     """Prepared once for a service of one plan, and safe to share among threads."""
 
     def __init__(self, plan: Plan, service: Service, generations: Generations) -> None:
-        self.service = service
+        self.service, self._plan = service, plan
         self._generations = generations
         self._schema = service_schema(service)
         self._request = service.request
@@ -113,7 +119,8 @@ class ServiceLookup:
         requests = [view.distinct_keys(keys) for view in self._views]
         rows = self._fetch([distinct for distinct, _ in requests])
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
-        time = times.now() if at is None else at
+        clock = times.now()
+        time = clock if at is None else at
         features: dict[str, pa.Array] = {}
         start, views = 0, []
         for view, (distinct, wanted) in zip(self._views, requests, strict=True):
@@ -121,8 +128,8 @@ class ServiceLookup:
             features |= found
             views.append(fetched)
             start += len(distinct)
-        outputs = service_outputs(service, Scope(frame.rows, inputs, features, time))
-        return Answer(service, self._schema, frame.rows, outputs, time, views)
+        outputs = service_outputs(service, Scope(frame.rows, dict(inputs), features, time))
+        return Answer(self._plan, service, self._schema, frame.rows, outputs, time, clock, views, keys, inputs)
 
     def _fetch(self, keys: list[list[Key]]) -> list[bytes]:
         """One round trip, and a second only when a view's generation is not the one seen last."""

@@ -25,6 +25,8 @@ class ApiKey:
     revoked: bool
     requests: int
     rows: int
+    score: tuple[str, ...] = ()
+    """Models, or ALL."""
 
 
 def digest(secret: str) -> str:
@@ -45,11 +47,11 @@ class ApiKeys:
             scope = json.loads(text)
             if scope["format"] != FORMAT:
                 raise newer_format(f"the API key `{name}`", scope["format"])
-            read, push = tuple(scope["read"]), tuple(scope["push"])
-            found[hashed] = ApiKey(name, read, push, scope["rate"], bool(revoked), requests, rows)
+            read, push, score = (tuple(scope.get(part, ())) for part in ("read", "push", "score"))
+            found[hashed] = ApiKey(name, read, push, scope["rate"], bool(revoked), requests, rows, score)
         return found
 
-    def add(self, name: str, read: Sequence[str], push: Sequence[str], rate: int | None) -> str:
+    def add(self, name: str, read: Sequence[str], push: Sequence[str], score: Sequence[str], rate: int | None) -> str:
         """Returns the key, which nothing can show again."""
         from featurectl.registry.tables import keys
 
@@ -60,7 +62,9 @@ class ApiKeys:
         if any(key.name == name for key in self.by_digest().values()):
             raise InputError(f"there is a key called `{name}` already", "choose another name; revoked keys keep theirs")
         secret = f"fck_{secrets.token_urlsafe(32)}"
-        scope = json.dumps({"format": FORMAT, "read": list(read), "push": list(push), "rate": rate})
+        scope = json.dumps(
+            {"format": FORMAT, "read": list(read), "push": list(push), "score": list(score), "rate": rate}
+        )
         row = {"project": self._database.project, "name": name, "digest": digest(secret), "scope": scope}
         with self._database.transaction() as connection:
             connection.execute(keys.insert().values(row))

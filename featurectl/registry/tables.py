@@ -37,6 +37,21 @@ keys = Table(
     Column("requests", BigInteger, nullable=False, default=0),
     Column("row_count", BigInteger, nullable=False, default=0),
 )
+models = Table(
+    "featurectl_models",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("name", String(100), primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("record", Text, nullable=False),
+)
+routings = Table(
+    "featurectl_routings",
+    metadata,
+    Column("project", String(255), primary_key=True),
+    Column("name", String(100), primary_key=True),
+    Column("routing", Text, nullable=False),
+)
 
 
 def _feast_table(name: str, kind: str, *blobs: str) -> Table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan
 from featurectl.compiler.stored import dump_plan, load_plan
-from featurectl.errors import ConflictError
+from featurectl.errors import ConflictError, StoreError
 from featurectl.registry.database import Database
 from featurectl.workspace import Workspace
 
@@ -44,6 +44,13 @@ class Registry:
         query = "SELECT plan, applied_at FROM featurectl_plans WHERE project = :project AND version = :version"
         stored = self.database.query(query, version=version)
         return Applied(version, namespace, load_plan(stored[0][0]), stored[0][1]) if stored else None
+
+    def plan(self, version: int) -> Plan:
+        """One that is known to have been applied."""
+        applied = self.version(version, "")
+        if applied is None:
+            raise StoreError(f"the registry has no plan {version}", "check the setting `registry_url`")
+        return applied.plan
 
     def recent(self) -> Applied:
         """For lookups: the database is asked once a second, and whenever a SQLite file has changed."""

@@ -91,5 +91,11 @@ def require_push(key: ApiKey | None, source: str | None) -> None:
         raise out_of_scope(key, f"push to source `{source:.200}`" if source is not None else "push")
 
 
+def require_score(key: ApiKey | None, model: str, service: str | None) -> None:
+    """A key that may read a service may also score the models that read it."""
+    if key and not (ALL in key.score or model in key.score or may_read(key, service or "")):
+        raise out_of_scope(key, f"score model `{model:.200}`")
+
+
 def out_of_scope(key: ApiKey, what: str) -> ScopeError:
     return ScopeError(f"key `{key.name}` may not {what}", "make one that may, with `featurectl keys add`")

@@ -81,7 +81,7 @@ class _Base:
         if self._methods is None:
             opened = [self._open() for _ in range(self._connections)]
             self._channels += opened
-            names = ("GetOnlineFeatures", "Push")
+            names = ("GetOnlineFeatures", "Push", "Score")
             self._methods = itertools.cycle(
                 [{name: channel.unary_unary(f"/{protocol.SERVICE}/{name}") for name in names} for channel in opened]
             )
@@ -129,6 +129,20 @@ class Client(_Base):
         with self._typed_errors():
             return _pushed(self._call("Push", _push_request(source, events), timeout))
 
+    def score(
+        self,
+        model: str,
+        request: Any,
+        at: Time = None,
+        *,
+        version: int | None = None,
+        details: bool = False,
+        timeout: float | None = None,
+    ) -> pa.Table:
+        """The table that `FeatureStore.score` gives."""
+        with self._typed_errors():
+            return _scores(self._call("Score", _score_request(model, request, at, version, details), timeout))
+
     def close(self) -> None:
         for channel in self._taken():
             channel.close()
@@ -160,6 +174,19 @@ class AsyncClient(_Base):
         with self._typed_errors():
             return _pushed(await self._call("Push", _push_request(source, events), timeout))
 
+    async def score(
+        self,
+        model: str,
+        request: Any,
+        at: Time = None,
+        *,
+        version: int | None = None,
+        details: bool = False,
+        timeout: float | None = None,
+    ) -> pa.Table:
+        with self._typed_errors():
+            return _scores(await self._call("Score", _score_request(model, request, at, version, details), timeout))
+
     async def close(self) -> None:
         for channel in self._taken():
             await channel.close()
@@ -172,9 +199,19 @@ class AsyncClient(_Base):
 
 
 def _lookup_request(service: str, request: Any, at: Time, details: bool) -> Any:
+    return _filled(protocol.LookupRequest(service=service, details=details), request, at)
+
+
+def _score_request(model: str, request: Any, at: Time, version: int | None, details: bool) -> Any:
+    if version is not None and not (isinstance(version, int) and 0 < version < 2**32):
+        raise InputError(f"`version` is {version!r}", "a version is a number, from 1")
+    return _filled(protocol.ScoreRequest(model=model, version=version, details=details), request, at)
+
+
+def _filled(message: Any, request: Any, at: Time) -> Any:
     if at == "":
         raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
-    message = protocol.LookupRequest(service=service, at="" if at is None else str(at), details=details)
+    message.at = "" if at is None else str(at)
     columns.write_request(message.columns, request)
     return message
 
@@ -195,6 +232,11 @@ def _lookup(reply: bytes) -> Lookup:
     features, freshness = (columns.read_table(part, message.rows) for part in (message.features, message.freshness))
     statuses = [columns.strings(protocol.STATUSES[code] for code in column.statuses) for column in message.features]
     return Lookup(features, pa.Table.from_arrays(statuses, features.column_names), freshness, message.plan_version)
+
+
+def _scores(reply: bytes) -> pa.Table:
+    message = protocol.ScoreResponse.FromString(reply)
+    return columns.read_table(message.columns, message.rows)
 
 
 def _pushed(reply: bytes) -> Pushed:

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from featurectl.compiler import times
 from featurectl.compiler.plan import Column, Service
 from featurectl.errors import FeaturectlError, NotFoundError, StoreError, TooLargeError
+from featurectl.inference_hooks.models import Models
+from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
 from featurectl.kernels.convert import read_time
 from featurectl.kernels.frames import frame_of
 from featurectl.lifecycle import upkeep
@@ -50,10 +52,16 @@ class Desk:
         self.is_draining = False
         self._writing = Project(root)
         self._lookups = Lookups(self.project)
+        self._feature_log = FeatureLog(self.project.workspace)
+        if self._feature_log.rate:
+            self._feature_log.start()
+        self.models = Models(self.project, self._feature_log)
+        self.models.follow_all()
         self._lookups.warm()
         self._batcher = Batcher()
         self._reads = WorkQueue(4, self.settings.max_queue, _QUEUED_ROWS, _SMALL_ROWS)
         self._pushes = WorkQueue(2, _QUEUED_PUSHES, self.settings.max_rows)
+        self._texts = WorkQueue(2, self.settings.max_queue, self.settings.max_rows)
         self._outage: tuple[float, StoreError] | None = None
         self._logged: dict[str, float] = {}
 
@@ -82,9 +90,25 @@ class Desk:
         self, call: Call, chosen: str | Selection, request: Any, at: str | None, reply: Callable[[Answer], _Reply]
     ) -> _Reply:
         """`reply` does a protocol's encoding, as part of the queued work."""
-        self._reads.check_room()
         service = self._service(call.key, chosen)
         call.subject = service.name
+        if not self._feature_log.rate:
+            return await self.answer(call, service, chosen, request, at, reply)
+        answer, found = await self.answer(call, service, chosen, request, at, lambda answer: (answer, reply(answer)))
+        self.after_reply(self._feature_log.record, answer)
+        return found
+
+    async def answer(
+        self,
+        call: Call,
+        service: Service,
+        chosen: str | Selection,
+        request: Any,
+        at: str | None,
+        reply: Callable[[Answer], _Reply],
+    ) -> _Reply:
+        """A lookup for a call that has been allowed."""
+        self._reads.check_room()
         width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
         rows = self._admit(call, request, "the request", service.request, width)
 
@@ -105,6 +129,19 @@ class Desk:
             return await self._reads.run(lambda: reply(self._batcher.answer(waiting, look_up)), rows, call.deadline)
         finally:
             self._batcher.discard(waiting)
+
+    async def prepare_texts(
+        self, call: Call, request: Any, columns: Sequence[Column], width: int, work: Callable[[], _Reply]
+    ) -> _Reply:
+        self._texts.check_room()
+        return await self._texts.run(work, self._admit(call, request, "the request", columns, width), call.deadline)
+
+    def service(self, name: str) -> Service:
+        return self._lookups.service(name)
+
+    def after_reply(self, work: Callable[..., None], *arguments: object) -> None:
+        """The loop comes to it once the route has handed its reply over."""
+        asyncio.get_running_loop().call_soon(work, *arguments)
 
     async def push(self, call: Call, source: str, events: Any) -> Ingested:
         access.require_push(call.key, source)
@@ -127,16 +164,24 @@ class Desk:
         with self._guarding_the_store():
             self._lookups.check_store()
 
+    async def is_ready(self) -> bool:
+        try:
+            await asyncio.to_thread(self.check_ready)
+        except FeaturectlError:
+            return False
+        return True
+
     def keep_house(self) -> None:
         """Called every second, off the event loop."""
         metrics.QUEUED.set(self._reads.requests + self._pushes.requests)
         self.access.refresh()
         self.access.save_usage()
         metrics.PLAN.set(self.project.registry.current().version)
+        self.models.follow_all()
 
     def close(self) -> None:
-        self._reads.close()
-        self._pushes.close()
+        for part in (self._reads, self._pushes, self._texts, self.models, self._feature_log):
+            part.close()
         self.access.save_usage()
 
     def _service(self, key: ApiKey | None, chosen: str | Selection) -> Service:

@@ -1,6 +1,7 @@
-"""The gRPC services: ours, Feast's, health and reflection."""
+"""The gRPC services: ours, Feast's, the Open Inference Protocol, health and reflection."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
 
@@ -10,13 +11,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from featurectl.errors import FeaturectlError, InputError
+from featurectl.inference_hooks.oip import tensors
+from featurectl.inference_hooks.scoring import Scored
 from featurectl.online.answer import Answer
 from featurectl.registry import feast_protos
-from featurectl.serving import access, columns, feast_protocol, protocol
+from featurectl.serving import access, columns, feast_protocol, oip_routes, protocol, scores
 from featurectl.serving.desk import Call, Desk, secret_of
 
 _FEAST = "feast.serving.ServingService"
-SERVICES = ("", protocol.SERVICE, _FEAST)
+SERVICES = ("", protocol.SERVICE, _FEAST, tensors.SERVICE)
 _Route = Callable[[Desk, Call, Any], Awaitable[bytes]]
 
 
@@ -38,6 +41,16 @@ async def _push(desk: Desk, call: Call, message: Any) -> bytes:
     return bytes(response.SerializeToString())
 
 
+async def _score(desk: Desk, call: Call, message: Any) -> bytes:
+    def reply(scored: Scored) -> bytes:
+        response = protocol.ScoreResponse(rows=scored.given.rows)
+        columns.write_arrays(response.columns, scored.arrays(message.details))
+        return bytes(response.SerializeToString())
+
+    request = columns.read_request(message.columns) or []
+    return await scores.score(desk, call, message.model, message.version or None, request, message.at or None, reply)
+
+
 async def _feast_lookup(desk: Desk, call: Call, message: Any) -> bytes:
     given = {**message.request_context, **message.entities}
     chosen = feast_protocol.selection(message.feature_service, message.features.val, given)
@@ -57,12 +70,14 @@ async def _feast_info(desk: Desk, call: Call, message: Any) -> bytes:
     return bytes(kind(version=metadata.version("feast")).SerializeToString())
 
 
-def _handler(desk: Desk, name: str, kind: Any, route: _Route) -> Any:
+def _handler(desk: Desk, name: str | None, kind: Any, route: _Route) -> Any:
+    """A route with no name is open to all, and is not counted."""
+
     async def handle(data: bytes, context: Any) -> Any:
         headers = dict(context.invocation_metadata() or ())
         secret = secret_of(headers.get("authorization"), headers.get("x-api-key"))
         try:
-            with desk.call(name, secret, context.time_remaining()) as call:
+            with desk.call(name, secret, context.time_remaining()) if name else nullcontext(Call(0)) as call:
                 try:
                     message = kind.FromString(data)
                 except DecodeError:
@@ -84,16 +99,19 @@ def grpc_server(desk: Desk) -> tuple[Any, Any]:
         options=[("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", int(desk.settings.max_request_bytes))]
     )
     feast = feast_protos.serving_message
-    for service, routes in {
+    services: dict[str, Mapping[str, tuple[str | None, Any, _Route]]] = {
         protocol.SERVICE: {
             "GetOnlineFeatures": ("grpc.lookup", protocol.LookupRequest, _lookup),
             "Push": ("grpc.push", protocol.PushRequest, _push),
+            "Score": ("grpc.score", protocol.ScoreRequest, _score),
         },
+        tensors.SERVICE: oip_routes.GRPC_ROUTES,
         _FEAST: {
             "GetOnlineFeatures": ("grpc.feast_lookup", feast("GetOnlineFeaturesRequest"), _feast_lookup),
             "GetFeastServingInfo": ("grpc.feast_info", feast("GetFeastServingInfoRequest"), _feast_info),
         },
-    }.items():
+    }
+    for service, routes in services.items():
         handlers = {method: _handler(desk, *route) for method, route in routes.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
     servicer = health.aio.HealthServicer()
@@ -101,6 +119,7 @@ def grpc_server(desk: Desk) -> tuple[Any, Any]:
     pool = feast_protos.POOL
     for file in (
         protocol.FILE.SerializeToString(),
+        tensors.FILE.SerializeToString(),
         *(m.DESCRIPTOR.serialized_pb for m in (health_pb2, reflection_pb2)),
     ):
         pool.AddSerializedFile(file)

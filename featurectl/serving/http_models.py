@@ -36,6 +36,16 @@ class PushResponse(BaseModel):
     warnings: list[str]
 
 
+class ScoreRequest(LookupRequest):
+    details: bool = Field(False, description="Adds the version that scored each row.")
+    version: int | None = Field(None, description="One of the versions in use, to score every row.")
+
+
+class ScoreResponse(BaseModel):
+    score: list[float | list[float | None] | None] = Field(description="Null stands for NaN and the infinities.")
+    version: list[int] | None = None
+
+
 class ServiceSchema(BaseModel):
     """Each column's type, by its name."""
 

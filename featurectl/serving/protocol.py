@@ -48,8 +48,10 @@ def _with_bytes(file: Any) -> Any:
 
 
 _MESSAGES = _classes(FILE)
-LookupRequest, PushRequest, PushResponse = (
-    _MESSAGES[name] for name in ("GetOnlineFeaturesRequest", "PushRequest", "PushResponse")
+LookupRequest, PushRequest, PushResponse, ScoreRequest = (
+    _MESSAGES[name] for name in ("GetOnlineFeaturesRequest", "PushRequest", "PushResponse", "ScoreRequest")
 )
-LookupResponse = _classes(_with_bytes(FILE))["GetOnlineFeaturesResponse"]
+LookupResponse, ScoreResponse = map(
+    _classes(_with_bytes(FILE)).__getitem__, ("GetOnlineFeaturesResponse", "ScoreResponse")
+)
 """With bytes in place of lists of numbers, so that no Python object is made for any value."""

@@ -20,6 +20,7 @@ from featurectl.serving.listening import DRAIN_SECONDS, Listening, address_of
 from featurectl.telemetry.logs import log_as_json
 
 _METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_FLUSH_SECONDS = 30
 logger = logging.getLogger("featurectl.serve")
 
 
@@ -69,7 +70,7 @@ def serve(root: Path, options: Options, announce: Callable[[str, str], None], st
             for worker in workers:
                 worker.process.terminate()
             for worker in workers:
-                worker.process.join(DRAIN_SECONDS + 5)
+                worker.process.join(DRAIN_SECONDS + _FLUSH_SECONDS)
                 worker.process.kill()
     logger.info("stopped")
 

@@ -26,7 +26,7 @@ class _Http(uvicorn.Server):
 
 
 async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> None:
-    """It listens only once its kernels are warm. On SIGTERM it finishes the requests that it has, and returns."""
+    """It listens only once its kernels and models are warm. On SIGTERM it finishes the requests that it has."""
     parent, stop = os.getppid(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     desk, tls = Desk(listening.root, listening.shared, listening.checks_keys), listening.tls
@@ -42,9 +42,11 @@ async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> 
         timeout_graceful_shutdown=DRAIN_SECONDS, timeout_keep_alive=75, ws="none", **files,
     )  # fmt: skip
     http = _Http(config)
+    while not desk.models.is_settled and not stop.is_set():
+        await asyncio.sleep(0.02)
     gc.freeze()  # A full collection of all that has been imported would show in the P99.
     gc.set_threshold(20_000)
-    await set_health(health, await _is_ready(desk))
+    await set_health(health, await desk.is_ready())
     await server.start()
     serving = asyncio.create_task(http.serve([http_socket]))
     while not http.started and not serving.done():
@@ -58,17 +60,9 @@ async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> 
             await asyncio.to_thread(desk.keep_house)
         except FeaturectlError as error:
             logger.error("%s", error.message)
-        await set_health(health, await _is_ready(desk))
+        await set_health(health, await desk.is_ready())
 
     desk.is_draining = http.should_exit = True
     await health.enter_graceful_shutdown()
     await asyncio.gather(server.stop(DRAIN_SECONDS), serving)
     desk.close()
-
-
-async def _is_ready(desk: Desk) -> bool:
-    try:
-        await asyncio.to_thread(desk.check_ready)
-    except FeaturectlError:
-        return False
-    return True

@@ -19,7 +19,9 @@ _LAG = Gauge("lag_seconds", "Age of the last batch's first message once it was d
 _COMMITTED = Gauge("last_commit_timestamp_seconds", "When a batch was last committed.", **_OPTIONS)
 
 
-def serve_metrics(host: str, port: int) -> None:
+def serve_metrics(host: str, port: int, *collectors: Any) -> None:
+    for collector in collectors:
+        REGISTRY.register(collector)
     try:
         start_http_server(port, host, REGISTRY)
     except OSError as error:

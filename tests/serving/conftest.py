@@ -12,6 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import command
 
+PATIENCE = 120
+"""In seconds, for a call that may have to compile kernels or load a model on a busy machine."""
+
 
 class Server:
     def __init__(self, process, folder):
@@ -28,7 +31,7 @@ class Server:
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
         )
         try:
-            response = opener.open(request, timeout=60)
+            response = opener.open(request, timeout=PATIENCE)
         except urllib.error.HTTPError as error:
             response = error
         with response:

@@ -13,7 +13,7 @@ from featurectl import AsyncClient, Client, DeadlineError, OverloadError, StoreE
 from featurectl.serving.queue import WorkQueue
 from tests.conftest import definitions, event, run, values
 from tests.services import certificate, free_port, redis_client, redis_server, repeating, wait_until
-from tests.serving.conftest import serving
+from tests.serving.conftest import PATIENCE, serving
 
 LOOKUP = "/v1/services/s/features"
 
@@ -22,7 +22,7 @@ def test_workers_reload_under_load_and_sum_their_metrics(applied, folder, redis_
     store = applied(definitions("f = sum(x)"), redis_url)
     store.push("events", [event("a", 1, 3)])
     seen = []
-    with serving(folder, "--workers", 2) as server, Client(server.grpc, connections=8) as client:
+    with serving(folder, "--workers", 2) as server, Client(server.grpc, connections=8, timeout=PATIENCE) as client:
 
         def over_grpc():
             seen.append(values(client.get_online_features("s", {"k": ["a", "b"]}))[0])
@@ -66,7 +66,7 @@ def test_an_outage_fails_fast_and_mends_itself(applied, folder):
     with redis_server(port=port) as url:
         store = applied(definitions("c = count()"), url)
         store.push("events", [event("a", 1)])
-    with serving(folder) as server, Client(server.grpc) as client:
+    with serving(folder) as server, Client(server.grpc, timeout=PATIENCE) as client:
         assert "Redis is running" in fails()
         with redis_server(port=port):
             assert "featurectl materialize" in fails()
@@ -84,7 +84,7 @@ def test_limits_overload_and_draining(applied, folder, redis_url, monkeypatch):
     applied(definitions("c = count()"), redis_url)
     for name, value in {"MAX_ROWS": 100, "MAX_REQUEST_BYTES": 5_000, "MAX_QUEUE": 4}.items():
         monkeypatch.setenv(f"FEATURECTL_{name}", str(value))
-    with serving(folder) as server, Client(server.grpc) as client:
+    with serving(folder) as server, Client(server.grpc, timeout=PATIENCE) as client:
         assert client.get_online_features("s", {"k": ["a"] * 100}).num_rows == 100
         for keys, text in ((["a"] * 101, "max_rows"), (["a" * 5_000], "max")):
             with pytest.raises(TooLargeError if len(keys) == 1 else ValueError, match=text):

@@ -22,7 +22,7 @@ from featurectl.serving import protocol
 from tests import oracle
 from tests.conftest import at, write_project
 from tests.scenarios import Scenario, as_records, as_spine, instant
-from tests.serving.conftest import serving
+from tests.serving.conftest import PATIENCE, serving
 
 pytestmark = pytest.mark.xdist_group("protocols")
 SHOP = """
@@ -51,7 +51,7 @@ def scenario():
 def server(scenario, tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("served"), scenario.text + SHOP)
     FeatureStore(folder).apply()
-    with serving(folder) as started, Client(started.grpc) as client:
+    with serving(folder) as started, Client(started.grpc, timeout=PATIENCE) as client:
         client.push("events", as_records(scenario.events))
         assert started.http("/v1/sources/orders/events", {"events": ORDERS[:1]})[1]["events"] == 1
         frame = pd.DataFrame(ORDERS[1:]).to_dict()

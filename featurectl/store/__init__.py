@@ -17,6 +17,9 @@ from featurectl.compiler.times import parse_duration
 from featurectl.errors import InputError
 from featurectl.lifecycle import changes
 from featurectl.lifecycle.project import Project
+from featurectl.store.base import PathLike, Time, duration, micros, words
+from featurectl.store.models import ModelMethods
+from featurectl.store.monitoring import MonitoringMethods
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -30,8 +33,6 @@ if TYPE_CHECKING:
     from featurectl.offline.training import Joined, TrainingSets
     from featurectl.streaming.messages.rejects import Reject
 
-PathLike = str | os.PathLike[str]
-Time = datetime | str
 Frame = TypeVar("Frame")
 
 
@@ -39,29 +40,35 @@ def _silent(*_: object) -> None:
     """The default for progress callbacks."""
 
 
-class FeatureStore:
+class FeatureStore(ModelMethods, MonitoringMethods):
     """The project in the folder `path`. Safe to share among threads. A time without a zone is UTC."""
-
-    def __init__(self, path: PathLike = ".") -> None:
-        self._project = Project(Path(path))
 
     def plan(self) -> changes.Proposal:
         """Compiles the `.feat` files, and compares them with the applied plan."""
         return changes.propose(self._project)
 
     def apply(
-        self, proposal: changes.Proposal | None = None, *, on_build: Callable[[str], None] = _silent
+        self,
+        proposal: changes.Proposal | None = None,
+        *,
+        force: bool = False,
+        on_build: Callable[[str], None] = _silent,
     ) -> changes.Outcome:
-        """Builds new and changed views, then switches to the new plan. It never asks."""
-        return changes.apply(self._project, proposal or self.plan(), on_build)
+        """Builds new and changed views, then switches to the new plan. It never asks.
+
+        It refuses to break a model that is in use, unless forced.
+        """
+        return changes.apply(self._project, proposal or self.plan(), on_build, force)
 
     def plan_rollback(self, version: int | None = None) -> changes.Proposal:
         """What returning to an earlier plan would change. By default, to the one before the current."""
         return changes.propose_rollback(self._project, version)
 
-    def rollback(self, version: int | None = None, *, on_build: Callable[[str], None] = _silent) -> changes.Outcome:
+    def rollback(
+        self, version: int | None = None, *, force: bool = False, on_build: Callable[[str], None] = _silent
+    ) -> changes.Outcome:
         """Applies an earlier plan again, as a new version. The `.feat` files are not touched."""
-        return self.apply(self.plan_rollback(version), on_build=on_build)
+        return self.apply(self.plan_rollback(version), force=force, on_build=on_build)
 
     def ingest(
         self,
@@ -81,7 +88,7 @@ class FeatureStore:
         from featurectl.offline.intake import FileOptions
 
         paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
-        options = FileOptions(_micros(time, "time"), skip_bad_rows, _words(nulls))
+        options = FileOptions(micros(time, "time"), skip_bad_rows, words(nulls))
         return upkeep.ingest(self._project, source, paths, options, on_progress)
 
     def push(self, source: str, events: Any) -> Ingested:
@@ -99,11 +106,14 @@ class FeatureStore:
         """Brings the online rows up to the log, or rebuilds them from the events before `until`."""
         from featurectl.lifecycle import upkeep
 
-        return upkeep.materialize(self._project, _micros(until, "until"), rebuild, on_build)
+        return upkeep.materialize(self._project, micros(until, "until"), rebuild, on_build)
 
-    def get_historical_features(self, service: str, spine: Frame, time: str) -> Frame:
-        """The spine with the service's features on its right, each row's as of its own `time` column."""
-        joined: Frame = self._training(service, time).from_frame(spine)
+    def get_historical_features(self, service: str, spine: Frame, time: str, as_known: bool = False) -> Frame:
+        """The spine with the service's features on its right, each row's as of its own `time` column.
+
+        With `as_known`, a row sees only the events that had arrived by then.
+        """
+        joined: Frame = self._training(service, time, as_known).from_frame(spine)
         return joined
 
     def join(
@@ -113,24 +123,29 @@ class FeatureStore:
         time: str,
         output: PathLike,
         *,
+        as_known: bool = False,
         nulls: Iterable[str] = (),
         on_progress: Callable[[int, int], None] = _silent,
     ) -> Joined:
         """`get_historical_features` from one file to another, in bounded memory."""
-        return self._training(service, time).from_file(Path(spine), Path(output), _words(nulls), on_progress)
+        return self._training(service, time, as_known).from_file(Path(spine), Path(output), words(nulls), on_progress)
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
-        return self._lookups.answer(service, request, None if at is None else _micros(at, "at")).table()
+        answer = self._lookups.answer(service, request, None if at is None else micros(at, "at"))
+        if self._project.workspace.own_settings.log_sample_rate:
+            self._running()[0].record(answer)
+        return answer.table()
 
     def compact(self, source: str | None = None, *, grace: str = "1d") -> list[Compacted]:
         """Merges small log files and expires old snapshots. Deletes the files that have been unused for `grace`."""
+        from featurectl.inference_hooks.monitoring.stored import tidy
         from featurectl.lifecycle import upkeep
 
-        micros = parse_duration(grace)
-        if micros is None:
-            raise InputError(f"`grace`: {grace!r} is not a duration", "write one such as 30m, 12h or 1d")
-        return upkeep.compact(self._project, source, micros)
+        waited, plan = duration(grace, "grace"), self._project.applied().plan
+        if source:
+            return upkeep.compact(self._project, [plan.source(source)], waited)
+        return [*upkeep.compact(self._project, plan.sources, waited), *tidy(self._project, waited)]
 
     def gc(self) -> Collected:
         """Removes the generations, Flink jobs and topics that the applied plan does not use."""
@@ -150,7 +165,8 @@ class FeatureStore:
         return status(self._project)
 
     def close(self) -> None:
-        """Closes its connections. They open again if the store is used."""
+        """Writes the feature log's buffer, unloads the models, and closes the connections. Use opens them again."""
+        self._stop_running()
         vars(self).pop("_lookups", None)
         self._project.close()
 
@@ -163,24 +179,8 @@ class FeatureStore:
     def __repr__(self) -> str:
         return f"FeatureStore({str(self._project.workspace.root)!r})"
 
-    @cached_property
-    def _lookups(self) -> Lookups:
-        from featurectl.lifecycle.lookups import Lookups
-
-        return Lookups(self._project)
-
-    def _training(self, service: str, time: str) -> TrainingSets:
+    def _training(self, service: str, time: str, as_known: bool) -> TrainingSets:
         from featurectl.offline.training import TrainingSets
 
         plan = self._project.applied().plan
-        return TrainingSets(self._project.workspace, self._project.logs, plan, plan.service(service), time)
-
-
-def _micros(time: Time | None, what: str) -> int | None:
-    from featurectl.kernels.convert import read_time
-
-    return None if time is None else read_time(time, f"`{what}`")
-
-
-def _words(words: Iterable[str]) -> tuple[str, ...]:
-    return (words,) if isinstance(words, str) else tuple(words)
+        return TrainingSets(self._project.workspace, self._project.logs, plan, plan.service(service), time, as_known)

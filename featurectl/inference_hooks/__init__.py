@@ -1,0 +1,1 @@
+"""Models on fresh features: their inputs, their schedulers and their workers. Only `pytorch/` imports torch."""

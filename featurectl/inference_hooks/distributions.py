@@ -1,0 +1,52 @@
+"""How a column's values are spread. A model's profile is one of these for each column that it was trained on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.kernels.columns import known_in, matrix_of, whole
+
+SCORE = "__score"
+PROFILE_POINTS = 4_096
+
+
+@dataclass(frozen=True)
+class Distribution:
+    kind: Literal["number", "category", "time"]
+    """A vector counts as its length. Of times only the nulls are counted, because they always move."""
+    rows: int
+    nulls: int
+    values: list[float] | list[str]
+    """Numbers in ascending order, or categories with the most frequent first."""
+    counts: list[int]
+
+    @property
+    def known(self) -> int:
+        return self.rows - self.nulls
+
+
+def distribution(
+    column: pa.Array | pa.ChunkedArray, is_category: bool = False, most: int | None = None
+) -> Distribution:
+    """Beyond `most` values, the rarest categories are left out, and numbers are rounded up to quantiles."""
+    array = whole(column)
+    if pa.types.is_timestamp(array.type):
+        return Distribution("time", len(array), array.null_count, [], [])
+    if is_category or array.type in (pa.string(), pa.bool_()):
+        counted = pa.Table.from_struct_array(pc.value_counts(array.drop_null().cast(pa.string())))
+        top = counted.sort_by([("counts", "descending"), ("values", "ascending")])[:most]
+        return Distribution("category", len(array), array.null_count, *top.to_pydict().values())
+    if pa.types.is_fixed_size_list(array.type):
+        numbers = np.linalg.norm(matrix_of(array)[known_in(array)].astype(np.float64), axis=1)
+    else:
+        numbers = array.drop_null().cast(pa.float64(), safe=False).to_numpy()
+    values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+    known = int(counts.sum())
+    if most and len(values) > most:
+        below = np.cumsum(counts)
+        kept = np.unique(np.searchsorted(below, np.linspace(0, known, most)))
+        values, counts = values[kept], np.diff(below[kept], prepend=0)
+    return Distribution("number", len(array), len(array) - known, values.tolist(), counts.tolist())

@@ -1,0 +1,1 @@
+"""The feature log, and the skew and drift that it shows."""

@@ -1,0 +1,125 @@
+"""How far two distributions are apart, and how far chance alone would put them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featurectl.inference_hooks.distributions import Distribution
+
+_Floats = NDArray[np.float64]
+_LEAST_SHARE, _BARS = 1e-4, 24
+
+
+@dataclass(frozen=True)
+class Distance:
+    value: float
+    chance: float
+    """Two samples of these sizes from one distribution exceed this about once in a thousand times."""
+
+    def exceeds(self, threshold: float) -> bool:
+        return self.value > max(threshold, self.chance)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    labels: list[str]
+    training: list[float]
+    serving: list[float]
+
+
+def psi(base: Distribution, served: Distribution) -> Distance:
+    """The population stability index, over the baseline's deciles. An empty bin counts as a share of 0.0001."""
+    edges = np.unique(_quantiles(base, np.arange(1, 10) / 10))
+    before, after = (np.maximum(_binned(one, edges), _LEAST_SHARE) for one in (base, served))
+    value = float(np.sum((after - before) * np.log(after / before)))
+    return Distance(value, _chi_squared(len(edges)) * _noise(base.known, served.known))
+
+
+def kolmogorov_smirnov(base: Distribution, served: Distribution) -> Distance:
+    points = np.concatenate([base.values, served.values])
+    gap = np.abs(_at_most(base, points) - _at_most(served, points)).max()
+    return Distance(float(gap), 1.95 * math.sqrt(_noise(base.known, served.known)))
+
+
+def jensen_shannon(base: Distribution, served: Distribution) -> Distance:
+    """The distance, in base 2, so from 0 to 1."""
+    _, before, after = _categories(base, served)
+    middle = (before + after) / 2
+    divergence = sum(np.sum(one[one > 0] * np.log2(one[one > 0] / middle[one > 0])) for one in (before, after)) / 2
+    # Twice the chi-squared approximation, which is too low where categories are rare.
+    chance = _chi_squared(len(middle) - 1) * _noise(base.known, served.known) / (4 * math.log(2))
+    return Distance(math.sqrt(max(0, divergence)), math.sqrt(chance))
+
+
+def unseen(base: Distribution, served: Distribution) -> tuple[Distance, list[str]]:
+    """The share of the served values that the baseline lacks, and the most frequent of them."""
+    known = set(base.values)
+    new = {str(value): count for value, count in zip(served.values, served.counts, strict=True) if value not in known}
+    # Good and Turing's estimate: as large a share is new as the baseline has seen only once.
+    expected = (base.counts.count(1) + base.known - sum(base.counts)) / base.known
+    chance = expected + 3.3 * math.sqrt(max(expected, 0.01) * _noise(base.known, served.known))
+    return Distance(sum(new.values()) / served.known, chance), list(new)[:5]
+
+
+def rate_change(before: int, base_rows: int, after: int, rows: int) -> Distance:
+    pooled = (before + after) / (base_rows + rows)
+    return Distance(
+        abs(after / rows - before / base_rows), 3.3 * math.sqrt(pooled * (1 - pooled) * _noise(base_rows, rows))
+    )
+
+
+def histogram(base: Distribution, served: Distribution) -> Histogram | None:
+    """Shares of the values that are not null. The outer bars take the tails."""
+    if not base.counts or not served.counts or base.kind != served.kind:
+        return None
+    if base.kind == "category":
+        labels, before, after = _categories(base, served)
+        top = np.argsort(-np.maximum(before, after), kind="stable")[:_BARS]
+        return Histogram([labels[index] for index in top], before[top].tolist(), after[top].tolist())
+    points = np.union1d(base.values[: _BARS + 1], served.values[: _BARS + 1])
+    if len(points) > _BARS:
+        ends = [_quantiles(one, np.array([0.01, 0.99])) for one in (base, served)]
+        shares = np.linspace(0, 1, _BARS + 1)[1:]
+        points = np.unique(np.min(ends) * (1 - shares) + np.max(ends) * shares)
+    return Histogram(
+        [f"{point:.4g}" for point in points], *(_binned(one, points[:-1]).tolist() for one in (base, served))
+    )
+
+
+def _noise(base_rows: int, rows: int) -> float:
+    return 1 / base_rows + 1 / rows
+
+
+def _chi_squared(freedom: int) -> float:
+    """Its 99.9th percentile, by Wilson and Hilferty's approximation."""
+    spread = 2 / (9 * max(1, freedom))
+    return max(1, freedom) * (1 - spread + 3.09 * math.sqrt(spread)) ** 3
+
+
+def _quantiles(numbers: Distribution, shares: _Floats) -> _Floats:
+    return np.array(numbers.values)[np.searchsorted(np.cumsum(numbers.counts), shares * numbers.known)]
+
+
+def _at_most(numbers: Distribution, points: _Floats) -> _Floats:
+    found: _Floats = np.cumsum([0, *numbers.counts])[np.searchsorted(numbers.values, points, "right")] / numbers.known
+    return found
+
+
+def _binned(numbers: Distribution, edges: _Floats) -> _Floats:
+    return np.diff(_at_most(numbers, edges), prepend=0, append=1)
+
+
+def _categories(base: Distribution, served: Distribution) -> tuple[list[str], _Floats, _Floats]:
+    """If the baseline has left out its rarest, those are one category together, with all that it lacks."""
+    counts = [dict(zip(map(str, one.values), one.counts, strict=True)) for one in (base, served)]
+    is_whole = sum(base.counts) == base.known
+    labels = list(counts[0] | counts[1] if is_whole else counts[0])
+    before, after = (
+        np.array([own.get(label, 0) for label in labels]) / one.known
+        for own, one in zip(counts, (base, served), strict=True)
+    )
+    if is_whole:
+        return labels, before, after
+    return [*labels, "(others)"], np.append(before, 1 - before.sum()), np.append(after, max(0, 1 - after.sum()))

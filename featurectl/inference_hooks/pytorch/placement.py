@@ -1,0 +1,90 @@
+"""Where a worker runs, and in what precision. The calls that only CUDA has are all here."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from featurectl.errors import StoreError
+from featurectl.inference_hooks.batch import Scores
+from featurectl.settings import Settings
+
+_HALF_ERROR = 2e-3
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    devices: int
+
+    @property
+    def is_cuda(self) -> bool:
+        return bool(self.device.type == "cuda")
+
+    @property
+    def memory(self) -> float:
+        return float(torch.cuda.get_device_properties(self.device).total_memory) if self.is_cuda else float("inf")
+
+    def autocast(self, half: bool) -> AbstractContextManager[Any]:
+        # A graph must not hold on to a cached cast.
+        context: AbstractContextManager[Any] = torch.autocast(self.device.type, torch.float16, half, False)
+        return context
+
+    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that the device can read without waiting."""
+        return torch.zeros(tuple(shape), dtype=dtype, pin_memory=self.is_cuda)
+
+    def capture(self, run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """On CUDA, a replay of `run`'s kernels. It reads and writes the same memory each time."""
+        if not self.is_cuda:
+            return run
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                run()
+        torch.cuda.current_stream().wait_stream(side)
+        recording = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(recording):
+                output = run()
+        except RuntimeError:  # As when an operator waits for a value from the device.
+            return run
+
+        def replay() -> torch.Tensor:
+            recording.replay()
+            return output
+
+        return replay
+
+    def check(self) -> None:
+        """Raises if a failure has spoilt the device for this process, as a failed assertion on it does."""
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+
+def place(settings: Settings, index: int) -> Placement:
+    """Workers take the GPUs in turn."""
+    torch.set_num_threads(settings.model_threads or 1)
+    count = 0 if settings.model_device == "cpu" else torch.cuda.device_count()
+    if not count:
+        if settings.model_device == "cuda":
+            raise StoreError("PyTorch finds no CUDA device", "set `model_device` to auto or cpu")
+        return Placement(torch.device("cpu"), 1)
+    torch.cuda.set_device(index % count)
+    return Placement(torch.device("cuda", index % count), count)
+
+
+def uses_half(settings: Settings, placement: Placement, score: Callable[[bool], Scores]) -> bool:
+    """On a GPU by default, if the scores of a sample hardly move. `score` is told whether to use it."""
+    if settings.model_precision != "auto" or not placement.is_cuda:
+        return settings.model_precision == "half"
+    return is_close(score(True), score(False))
+
+
+def is_close(half: Scores, full: Scores) -> bool:
+    size = np.abs(full[np.isfinite(full)]).max(initial=0)
+    return bool(np.allclose(half, full, 0, _HALF_ERROR * size, equal_nan=True))

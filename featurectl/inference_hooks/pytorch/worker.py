@@ -1,0 +1,46 @@
+"""A device worker's process: it loads one model version, and then scores each batch that it is sent."""
+
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+
+from featurectl.errors import FeaturectlError, InputError, StoreError, first_line
+from featurectl.inference_hooks.batch import Batch, Scores
+from featurectl.inference_hooks.child import serve_parent
+from featurectl.inference_hooks.devices import Assignment
+from featurectl.inference_hooks.pytorch.dense import DenseRunner
+from featurectl.inference_hooks.pytorch.placement import Placement, place
+
+
+def _load(assignment: Assignment, placement: Placement) -> Callable[[Batch], Scores]:
+    if assignment.model.kind == "torch":
+        return DenseRunner(assignment.folder, assignment.settings, placement)
+    from featurectl.inference_hooks.pytorch.text import TextRunner
+
+    return TextRunner(assignment.folder, assignment.settings, placement)
+
+
+def _work(parent: Connection) -> None:
+    torch.set_grad_enabled(False)
+    assignment: Assignment = parent.recv()
+    try:
+        placement = place(assignment.settings, assignment.index)
+        runner = _load(assignment, placement)
+    except Exception as error:
+        hint = f"check the settings `model_*`. If {assignment.folder} is damaged, delete it"
+        return parent.send(error if isinstance(error, FeaturectlError) else StoreError(first_line(error), hint))
+    parent.send(placement.devices)
+    while True:
+        batch = parent.recv()
+        try:
+            reply: Scores | InputError = runner(batch)
+        except Exception as error:
+            placement.check()
+            message = f"{assignment.model} fails on this request: {first_line(error)}"
+            reply = InputError(message, "check that its values are like those that the model was trained on")
+        parent.send(reply)
+
+
+if __name__ == "__main__":
+    serve_parent(_work)

@@ -1,0 +1,180 @@
+"""Runs one model version's requests on its workers. A batch is whatever waits when a worker is idle."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+from featurectl.errors import FeaturectlError, InputError, StoreError
+from featurectl.inference_hooks.backlog import Backlog, Piece, Request
+from featurectl.inference_hooks.batch import Batch, Scores, joined
+from featurectl.inference_hooks.child import ChildDied
+from featurectl.telemetry.models import ModelMetrics
+
+logger = logging.getLogger("featurectl.models")
+
+
+class Worker(Protocol):
+    def start(self) -> int:
+        """Returns once it is warm, with the number of workers that there should be."""
+
+    def run(self, batch: Batch) -> Scores:
+        """An InputError blames the batch, and ChildDied may. Any other error says that the model is unavailable."""
+
+    def check(self) -> None:
+        """Raises ChildDied if it has."""
+
+    def close(self) -> None:
+        """Any thread may call this, at any time."""
+
+
+class Scheduler:
+    """Each worker has a thread, which feeds it and replaces it if it dies."""
+
+    def __init__(
+        self, name: str, new_worker: Callable[[int], Worker], workers: int, backlog: Backlog, metrics: ModelMetrics
+    ) -> None:
+        self._name, self._new_worker, self._backlog, self._metrics = name, new_worker, backlog, metrics
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._retries: deque[list[Piece]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._workers: dict[int, Worker] = {}
+        self._warmed: set[int] = set()
+        self._up = self._idle = 0
+        self.failure: FeaturectlError | None = None
+        """Why no worker will start, for as long as none does."""
+        with self._changed:
+            self._grow(workers)
+
+    @property
+    def is_warm(self) -> bool:
+        return len(self._warmed) == len(self._threads) and not self.failure
+
+    def submit(self, batch: Batch, deadline: float) -> Future[Scores]:
+        """The batch must have rows. `deadline` is by `time.monotonic`."""
+        request = Request(batch, deadline)
+        with self._changed:
+            if self.failure:
+                raise StoreError(self.failure.message, self.failure.hint)
+            cost = self._backlog.add(request)
+            self._metrics.admitted(batch.rows, cost, self._backlog.cost)
+            self._changed.notify()
+        return request.future
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._give_up(StoreError(f"{self._name} has been unloaded", "try again"))
+            self._changed.notify_all()
+        for worker in list(self._workers.values()):
+            worker.close()
+        for thread in self._threads:
+            thread.join()
+
+    def _grow(self, workers: int) -> None:
+        for index in range(len(self._threads), 0 if self._closed.is_set() else workers):
+            self._threads.append(threading.Thread(target=self._keep, args=(index,), name=self._name, daemon=True))
+            self._threads[-1].start()
+
+    def _keep(self, index: int) -> None:
+        pause = 1.0
+        while not self._closed.is_set():
+            worker = self._workers[index] = self._new_worker(index)
+            try:
+                if self._closed.is_set():
+                    return
+                wanted, pause = worker.start(), 1.0
+                with self._changed:
+                    self._grow(wanted)
+                    self._warmed.add(index)
+                    self._up, self.failure = self._up + 1, None
+                self._feed(worker)
+            except Exception as error:
+                if not self._closed.is_set():
+                    self._note_no_start(index, error)
+                pause = min(60, 2 * pause)
+                self._closed.wait(pause)
+            finally:
+                worker.close()
+
+    def _note_no_start(self, index: int, error: Exception) -> None:
+        cause, hint = (error.message, error.hint) if isinstance(error, FeaturectlError) else (str(error), "")
+        failure = StoreError(f"{self._name} cannot be loaded: {cause}", hint or "check the settings `model_*`")
+        logger.error("%s", failure.message)
+        with self._changed:
+            self._warmed.add(index)  # The others need not wait for it.
+            if not self._up:
+                self._give_up(failure)
+
+    def _give_up(self, failure: StoreError) -> None:
+        self.failure = failure
+        for request in [*self._backlog.drain(), *(piece.request for pieces in self._retries for piece in pieces)]:
+            request.fail(failure)
+        self._retries.clear()
+        self._metrics.backlog.set(0)
+
+    def _feed(self, worker: Worker) -> None:
+        """Returns when the worker has died."""
+        try:
+            while not self._closed.is_set():
+                if pieces := self._next():
+                    self._run(worker, pieces)
+                else:
+                    worker.check()
+        except ChildDied as error:
+            if not self._closed.is_set():
+                self._metrics.restarts.inc()
+                logger.error("a worker of %s is replaced: %s", self._name, error)
+        finally:
+            with self._changed:
+                self._up -= 1
+
+    def _next(self) -> list[Piece]:
+        with self._changed:
+            if not self._retries and not self._backlog.cost:
+                self._idle += 1
+                self._changed.wait(0.5)
+                self._idle -= 1
+            if self._retries:
+                pieces = [piece for piece in self._retries.popleft() if piece.request.is_wanted()]
+            else:
+                pieces = self._backlog.take(self._idle + 1)
+            self._metrics.backlog.set(self._backlog.cost)
+            if self._retries or self._backlog.cost:
+                self._changed.notify()
+            return pieces
+
+    def _run(self, worker: Worker, pieces: list[Piece]) -> None:
+        began = time.monotonic()
+        try:
+            batch = joined([request.batch.cut(start, stop) for request, start, stop in pieces])
+            scores = worker.run(batch)
+        except Exception as error:
+            self._blame(pieces, error)
+            if isinstance(error, ChildDied):
+                raise
+            return
+        with self._changed:
+            at = 0
+            for request, start, stop in pieces:
+                request.put(start, scores[at : at + stop - start])
+                at += stop - start
+        self._metrics.scored(batch.rows, batch.cost(0, batch.rows), time.monotonic() - began)
+
+    def _blame(self, pieces: list[Piece], error: Exception) -> None:
+        """A batch that fails is halved until the request that is at fault stands alone."""
+        first, half = pieces[0].request, len(pieces) // 2
+        with self._changed:
+            is_unsettled = half or (isinstance(error, ChildDied) and not first.deaths)
+            if isinstance(error, InputError | ChildDied) and is_unsettled and not self._closed.is_set():
+                first.deaths += not half
+                self._retries.extend(filter(None, (pieces[:half], pieces[half:])))
+                self._changed.notify()
+                return
+            if isinstance(error, ChildDied):
+                error = StoreError(f"the workers of {self._name} die on this request: {error}", "check its values")
+            for piece in pieces:
+                piece.request.fail(error)

@@ -1,0 +1,162 @@
+"""Models: their immutable versions, and the routing that says which of those are in use."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from featurectl.compiler.meaning import column_hashes
+from featurectl.compiler.plan import Plan
+from featurectl.errors import ConflictError, InputError, NotFoundError, newer_format, suggest
+from featurectl.registry.database import Database
+
+FORMAT = 1
+Kind = Literal["torch", "remote", "embed", "rerank"]
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    name: str
+    version: int
+    kind: Kind
+    origin: str
+    """The module's class, a file, a Hugging Face name, or a remote model's address."""
+    artifact: str
+    """The digest that names its folder."""
+    width: int
+    """Of a score that is a vector. 0 for a single number."""
+    service: str | None
+    features: dict[str, str]
+    """The hash of each column that it was trained on."""
+    created_at: str
+
+    def __str__(self) -> str:
+        return f"model `{self.name}` version {self.version}"
+
+    def broken_by(self, plan: Plan) -> str | None:
+        """Why that plan would not give it what it was trained on, if it would not."""
+        if self.service is None:
+            return None
+        if all(service.name != self.service for service in plan.services):
+            return f"service `{self.service}` is gone"
+        hashes = column_hashes(plan, plan.service(self.service))
+        faults = [
+            f"`{name}` {'has changed' if name in hashes else 'is gone'}"
+            for name, trained in self.features.items()
+            if hashes.get(name) != trained
+        ]
+        return ", ".join(faults[:5]) + f", and {len(faults) - 5} more" * (len(faults) > 5) or None
+
+
+@dataclass(frozen=True)
+class Routing:
+    live: int | None = None
+    challenger: int | None = None
+    share: float = 0
+    """Of the entities, which the challenger scores."""
+    by: tuple[str, ...] = ()
+    """The request columns that make an entity."""
+    shadow: int | None = None
+
+    @property
+    def roles(self) -> dict[int, str]:
+        found = {self.live: "live", self.challenger: "challenger", self.shadow: "shadow"}
+        return {version: role for version, role in found.items() if version}
+
+    def without(self, version: int) -> "Routing":
+        rest = replace(self, shadow=None) if self.shadow == version else self
+        return Routing(rest.live, shadow=rest.shadow) if self.challenger == version else rest
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
+        raise InputError(f"{name!r} cannot name a model", "use up to 100 letters, digits, dots, dashes and underscores")
+
+
+class ModelRecords:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def versions(self) -> list[ModelVersion]:
+        query = "SELECT record FROM featurectl_models WHERE project = :project ORDER BY name, version"
+        return [ModelVersion(**_fields(text)) for (text,) in self._database.query(query)]
+
+    def version(self, name: str, version: int | None) -> ModelVersion:
+        """By default the latest."""
+        every = self.versions()
+        found = [model for model in every if model.name == name]
+        if not found:
+            hint = suggest(str(name), {model.name for model in every}, "models")
+            raise NotFoundError(f"there is no model `{name!s:.200}`", hint)
+        for model in reversed(found):
+            if version in (None, model.version):
+                return model
+        raise NotFoundError(f"model `{name}` has no version {version}", f"its latest is {found[-1].version}")
+
+    def routings(self) -> dict[str, Routing]:
+        return {name: _routing(text) for name, text in self._stored().items()}
+
+    def in_use(self) -> list[ModelVersion]:
+        routings = self.routings()
+        return [m for m in self.versions() if m.version in routings.get(m.name, Routing()).roles]
+
+    def add(self, model: ModelVersion) -> ModelVersion:
+        """Gives it the next number. If no version is live, it is, in the same transaction."""
+        from sqlalchemy import func, select
+
+        from featurectl.registry.tables import models
+
+        named = {"project": self._database.project, "name": model.name}
+
+        def insert(connection: Any, routing: Routing) -> Routing:
+            nonlocal model
+            latest = connection.scalar(select(func.max(models.c.version)).filter_by(**named))
+            model = replace(model, version=(latest or 0) + 1)
+            connection.execute(models.insert().values(**named, version=model.version, record=_text(model)))
+            return routing if routing.live else Routing(model.version)
+
+        self._change(model.name, insert)
+        return model
+
+    def route(self, name: str, change: Callable[[Routing], Routing]) -> Routing:
+        return self._change(name, lambda _, routing: change(routing))
+
+    def _change(self, name: str, change: Callable[[Any, Routing], Routing]) -> Routing:
+        """Again from the start if another writer gets in first."""
+        from sqlalchemy.exc import IntegrityError
+
+        from featurectl.registry.tables import routings
+
+        named = {"project": self._database.project, "name": name}
+        for _ in range(20):
+            before = self._stored().get(name)
+            with self._database.transaction() as connection:
+                try:
+                    routing = change(connection, _routing(before) if before else Routing())
+                    write = routings.update().filter_by(**named, routing=before) if before else routings.insert()
+                    if connection.execute(write.values(**named, routing=_text(routing))).rowcount:
+                        return routing
+                except IntegrityError:
+                    pass
+                connection.rollback()
+        raise ConflictError(f"another writer kept changing model `{name}`", "try again")
+
+    def _stored(self) -> dict[str, str]:
+        return dict(self._database.query("SELECT name, routing FROM featurectl_routings WHERE project = :project"))
+
+
+def _text(record: ModelVersion | Routing) -> str:
+    return json.dumps({"format": FORMAT, **asdict(record)})
+
+
+def _fields(text: str) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(text)
+    if (found := fields.pop("format")) != FORMAT:
+        raise newer_format("a model's record", found)
+    return fields
+
+
+def _routing(text: str) -> Routing:
+    fields = _fields(text)
+    return Routing(**fields | {"by": tuple(fields["by"])})

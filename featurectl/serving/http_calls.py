@@ -1,0 +1,48 @@
+"""An HTTP request's key, deadline and body."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from featurectl.errors import InputError, TooLargeError
+from featurectl.serving.desk import Call, Desk, secret_of
+
+KEYED: dict[str, Any] = {"security": [{"key": []}, {}]}
+_Body = TypeVar("_Body", bound=BaseModel)
+
+
+def call_of(desk: Desk, route: str, request: Request) -> AbstractContextManager[Call]:
+    headers = request.headers
+    try:
+        seconds = float(headers["x-timeout-ms"]) / 1_000 if "x-timeout-ms" in headers else None
+    except ValueError:
+        seconds = math.nan
+    if seconds is not None and not seconds > 0:
+        raise InputError("the header `X-Timeout-Ms` is not a positive number", "give milliseconds, such as 50")
+    return desk.call(route, secret_of(headers.get("authorization"), headers.get("x-api-key")), seconds)
+
+
+async def read_body(desk: Desk, request: Request) -> bytearray:
+    most, data = desk.settings.max_request_bytes, bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > most:
+                message = f"the body is over {int(most):,} bytes, the setting `max_request_bytes`"
+                raise TooLargeError(message, "send it in parts")
+    except ClientDisconnect:
+        raise InputError("the body was cut off", "send it again") from None
+    return data
+
+
+async def read_model(desk: Desk, request: Request, model: type[_Body]) -> _Body:
+    try:
+        return model.model_validate_json(await read_body(desk, request))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = f"`{problem['loc'][0]}`" if problem["loc"] else "the body"
+        raise InputError(f"{place:.200}: {problem['msg']}", "/docs describes each route's body") from None

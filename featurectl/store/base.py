@@ -1,0 +1,68 @@
+"""What the parts of `FeatureStore` share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from featurectl.compiler.times import parse_duration
+from featurectl.errors import InputError
+from featurectl.lifecycle.project import Project
+
+if TYPE_CHECKING:
+    from featurectl.inference_hooks.models import Models
+    from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
+    from featurectl.lifecycle.lookups import Lookups
+
+PathLike = str | os.PathLike[str]
+Time = datetime | str
+
+
+class Base:
+    def __init__(self, path: PathLike = ".") -> None:
+        self._project = Project(Path(path))
+        self._starting = threading.Lock()
+        self._started: dict[int, tuple[FeatureLog, Models]] = {}
+
+    @cached_property
+    def _lookups(self) -> Lookups:
+        from featurectl.lifecycle.lookups import Lookups
+
+        return Lookups(self._project)
+
+    def _running(self) -> tuple[FeatureLog, Models]:
+        """These have threads, which a fork does not copy, so each process gets its own."""
+        with self._starting:
+            if os.getpid() not in self._started:
+                from featurectl.inference_hooks.models import Models
+                from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
+
+                log = FeatureLog(self._project.workspace)
+                self._started[os.getpid()] = log, Models(self._project, log)
+            return self._started[os.getpid()]
+
+    def _stop_running(self) -> None:
+        for part in reversed(self._started.pop(os.getpid(), ())):
+            part.close()
+
+
+def micros(time: Time | None, what: str) -> int | None:
+    from featurectl.kernels.convert import read_time
+
+    return None if time is None else read_time(time, f"`{what}`")
+
+
+def duration(text: str, what: str) -> int:
+    found = parse_duration(text) if isinstance(text, str) else None
+    if found is None:
+        raise InputError(f"`{what}`: {text!r} is not a duration", "write one such as 5s, 30m, 12h or 1d")
+    return found
+
+
+def words(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,114 @@
+"""`FeatureStore`'s methods for training, registering and scoring models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from featurectl.lifecycle import models
+from featurectl.store.base import Base, PathLike, Time, micros, words
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from featurectl.inference_hooks.encoding import Encoding, Fill
+    from featurectl.registry.models import ModelVersion, Routing
+
+
+class ModelMethods(Base):
+    def fit_encoding(
+        self,
+        service: str,
+        training: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        fill: Fill | Mapping[str, Fill] = None,
+        scale: bool = False,
+        categories: Iterable[str] = (),
+    ) -> Encoding:
+        """Learns from a training set how to fill nulls, scale numbers and number categories."""
+        from featurectl.inference_hooks.encoding import fit
+
+        names = None if columns is None else words(columns)
+        return fit(self._project.applied().plan.service(service), training, names, fill, scale, words(categories))
+
+    def to_tensors(
+        self, service: str, training: Any, label: str | None = None, *, encoding: Encoding | None = None
+    ) -> tuple[Any, ...]:
+        """The model's inputs, just as serving makes them, and then the label as float32 if one is named."""
+        from featurectl.inference_hooks.devices import require_torch
+        from featurectl.inference_hooks.encoding import encoding_for
+
+        require_torch()
+        from featurectl.inference_hooks.pytorch.data import tensors
+
+        return tensors(encoding_for(self._project.applied().plan.service(service), encoding), training, label)
+
+    def to_dataloader(
+        self,
+        service: str,
+        training: Any,
+        label: str | None = None,
+        *,
+        encoding: Encoding | None = None,
+        batch_size: int = 1_024,
+        **options: Any,
+    ) -> Any:
+        """Batches of `to_tensors`. The options are `DataLoader`'s, such as `shuffle`."""
+        found = self.to_tensors(service, training, label, encoding=encoding)
+        from featurectl.inference_hooks.pytorch.data import loader
+
+        return loader(found, {"batch_size": batch_size, **options})
+
+    def register_model(
+        self, name: str, module: Any, service: str, training: Any, *, encoding: Encoding | None = None
+    ) -> ModelVersion:
+        """Adds a version, which is live only if no other is.
+
+        `module` is a `torch.nn.Module`, an exported program, a `.pt2` file, or the address of a remote model.
+        """
+        from featurectl.inference_hooks.registration import register
+
+        return register(self._project, name, module, service, training, encoding)
+
+    def register_text_model(self, name: str, source: PathLike, task: str = "embed") -> ModelVersion:
+        """The same for a Hugging Face name or a folder. `task` is `embed` or `rerank`."""
+        from featurectl.inference_hooks.registration import register_text
+
+        return register_text(self._project, name, os.fspath(source), task)
+
+    def list_models(self) -> list[models.Listed]:
+        return models.listing(self._project)
+
+    def promote_model(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        shadow: bool = False,
+        share: float | None = None,
+        by: Iterable[str] = (),
+    ) -> Routing:
+        """Makes a version, by default the latest, the live one, or the shadow, or the challenger for a share."""
+        return models.promote(self._project, name, version, shadow, share, words(by))
+
+    def retire_model(self, name: str, version: int | None = None) -> Routing:
+        """Takes a version out of use, or by default all. Nothing is deleted."""
+        return models.retire(self._project, name, version)
+
+    def score(
+        self,
+        model: str,
+        request: Any,
+        at: Time | None = None,
+        *,
+        version: int | None = None,
+        details: bool = False,
+        timeout: float | None = None,
+    ) -> pa.Table:
+        """A `score` for each request row. `details` adds the `version` that gave it."""
+        import pyarrow as pa
+
+        scored = self._running()[1].score(self._lookups, model, request, micros(at, "at"), version, timeout)
+        return pa.table(scored.arrays(details))
