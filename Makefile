@@ -4,13 +4,13 @@ ALL := ".[demo,polars,torch,dev]"
 # The tests start hundreds of processes, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench proto redis java
+.PHONY: demo test lint bench proto redis java chromium
 
 demo: .venv/.demo
 	$(BIN)/featurectl demo
 	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
 
-test: lint redis java
+test: lint redis java chromium
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.all
@@ -33,6 +33,9 @@ redis:
 java:
 	@.ci/install javac default-jdk-headless openjdk
 	@.ci/install mvn maven maven
+
+chromium:
+	@command -v google-chrome >/dev/null || .ci/install chromium chromium chromium
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

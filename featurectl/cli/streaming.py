@@ -4,7 +4,7 @@ import gc as collector
 import signal
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -75,7 +75,7 @@ def worker(
 ) -> None:
     """Run a gate, an archiver, a writer, or the monitor of skew and drift, until Ctrl-C or SIGTERM."""
     from featurectl.lifecycle.project import Project
-    from featurectl.streaming.workers.lanes import work
+    from featurectl.streaming.workers.lanes import Role, work
     from featurectl.telemetry.logs import log_as_json
     from featurectl.telemetry.workers import serve_metrics
 
@@ -98,7 +98,9 @@ def worker(
     log_as_json()
     if metrics_port is not None:
         serve_metrics(metrics_host, metrics_port)
-    return work(role.value, name, lambda: project.stream(project.registry.recent().namespace), stop_on_signal())
+    return work(
+        cast(Role, role.value), name, lambda: project.stream(project.registry.recent().namespace), stop_on_signal()
+    )
 
 
 def rejects(

@@ -159,4 +159,4 @@ def _fields(text: str) -> dict[str, Any]:
 
 def _routing(text: str) -> Routing:
     fields = _fields(text)
-    return Routing(**fields | {"by": tuple(fields["by"])})
+    return replace(Routing(**fields), by=tuple(fields["by"]))

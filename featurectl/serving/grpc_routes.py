@@ -31,7 +31,7 @@ async def _lookup(desk: Desk, call: Call, message: Any) -> bytes:
             columns.write_arrays(response.freshness, answer.freshness())
         return bytes(response.SerializeToString())
 
-    request = columns.read_request(message.columns) or []
+    request: Any = columns.read_request(message.columns) or []
     return await desk.lookup(call, message.service, request, message.at or None, reply)
 
 
@@ -47,7 +47,7 @@ async def _score(desk: Desk, call: Call, message: Any) -> bytes:
         columns.write_arrays(response.columns, scored.arrays(message.details))
         return bytes(response.SerializeToString())
 
-    request = columns.read_request(message.columns) or []
+    request: Any = columns.read_request(message.columns) or []
     return await scores.score(desk, call, message.model, message.version or None, request, message.at or None, reply)
 
 

@@ -8,15 +8,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from featurectl.compiler.times import parse_duration
-from featurectl.errors import InputError
 from featurectl.lifecycle import changes
-from featurectl.lifecycle.project import Project
 from featurectl.store.base import PathLike, Time, duration, micros, words
 from featurectl.store.models import ModelMethods
 from featurectl.store.monitoring import MonitoringMethods
@@ -25,7 +20,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from featurectl.lifecycle.garbage import Collected
-    from featurectl.lifecycle.lookups import Lookups
     from featurectl.lifecycle.materialize import Materialized
     from featurectl.lifecycle.status import Status
     from featurectl.lifecycle.upkeep import Compacted

@@ -35,7 +35,7 @@ def lineage(plan: Plan, models: Sequence[Listed]) -> Lineage:
         {one.model.name: [one.model.service or ""] for one in sorted(models, key=lambda one: one.role == "live")},
     ]
     rows = max(map(len, parents))
-    nodes, edges, before = [], [], dict[str, Node]()
+    nodes, edges, before = list[Node](), [], dict[str, Node]()
     for column, (kind, named) in enumerate(zip(KINDS, parents, strict=True)):
         found = {name: [before[parent] for parent in names if parent in before] for name, names in named.items()}
         # Each goes near what it reads, so that few lines cross.

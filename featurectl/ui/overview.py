@@ -74,7 +74,9 @@ class Overview:
         report, plan = status(project), project.applied().plan
         logs = {source.name: project.logs.open(source) for source in plan.sources}
         newest = {name: log.newest() for name, log in logs.items() if log.events}
-        rows: Rows = [("view", "online rows", "source", "events", "newest event", "its age", "writer's lag")]
+        rows: list[tuple[str, ...]] = [
+            ("view", "online rows", "source", "events", "newest event", "its age", "writer's lag")
+        ]
         for view, shown in zip(plan.views, report.views, strict=False):
             time = newest.get(view.source)
             when = ("-", "-") if time is None else (times.format_time(time - time % times.SECOND), _age(now - time))

@@ -1,6 +1,7 @@
 """The reports as rows of text, for the terminal and the page alike. The first row of each is its header."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,7 +9,7 @@ from featurectl.compiler import times
 from featurectl.inference_hooks.monitoring.drift import DriftReport
 from featurectl.inference_hooks.monitoring.skew import Example, Lag, SkewReport
 
-Rows = list[tuple[str, ...]]
+Rows = Sequence[tuple[str, ...]]
 _STATUSES = {"ok": "ok", "alarm": "ALARM", "too_few": "too small a sample", None: "-"}
 
 

@@ -4,8 +4,10 @@ import json
 
 import grpc
 import pytest
+import torch
 
 from featurectl import AuthenticationError, Client, FeatureStore, OverloadError, ScopeError
+from featurectl.inference_hooks.oip import tensors as oip
 from featurectl.registry.feast_protos import serving_message
 from featurectl.serving import columns, protocol
 from tests.conftest import definitions, event, run, write_project
@@ -23,6 +25,7 @@ KEYS = {
     "reader": ["--read", "s"],
     "pusher": ["--push", "events"],
     "stranger": ["--read", "hidden", "--push", "others"],
+    "scorer": ["--score", "m"],
     "limited": ["--read", "*", "--rate", 10],
 }
 FEAST = "feast.serving.ServingService"
@@ -40,7 +43,16 @@ def feast(**fields):
 
 # Each route's request, the key that may use it, and those that may not.
 READ, PUSH, ANY_READ = ("reader", ["pusher", "stranger"]), ("pusher", ["reader", "stranger"]), ("reader", ["pusher"])
+SCORE, KEY = ("scorer", ["pusher", "stranger"]), {"name": "k", "datatype": "BYTES", "shape": [1]}
+INFER = oip.MESSAGES["InferRequest"](model_name="m", inputs=[KEY], raw_input_contents=[b"\1\0\0\0a"])
 HTTP = [
+    ("/v1/models/m/score", {"request": {"k": "a"}}, *SCORE),
+    ("/v1/models/m/score", {"request": {"k": "a"}}, *READ),
+    *(
+        (f"/v2/models/m{version}{action}", body, *SCORE)
+        for version in ("", "/versions/1")
+        for action, body in {"": None, "/ready": None, "/infer": {"inputs": [KEY | {"data": ["a"]}]}}.items()
+    ),
     ("/v1/services/s/features", {"request": {"k": "a"}}, *READ),
     ("/v1/sources/events/events", {"events": EVENTS}, *PUSH),
     ("/v1/services", None, *ANY_READ),
@@ -50,6 +62,9 @@ HTTP = [
     ("/metrics", None, *ANY_READ),
 ]
 GRPC = [
+    (f"{protocol.SERVICE}/Score", ours(protocol.ScoreRequest, model="m"), *SCORE),
+    (f"{oip.SERVICE}/ModelInfer", INFER, *SCORE),
+    (f"{oip.SERVICE}/ModelMetadata", oip.MESSAGES["Named"](name="m"), *SCORE),
     (f"{protocol.SERVICE}/GetOnlineFeatures", ours(protocol.LookupRequest, service="s"), *READ),
     (f"{protocol.SERVICE}/Push", ours(protocol.PushRequest, source="events"), *PUSH),
     (f"{FEAST}/GetOnlineFeatures", feast(feature_service="s"), *READ),
@@ -61,7 +76,9 @@ GRPC = [
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("keyed"), definitions("c = count()") + MORE)
-    FeatureStore(folder).apply()
+    with FeatureStore(folder) as store:
+        store.apply()
+        store.register_model("m", torch.nn.Linear(1, 1), "s", {"v__c": [0, 1]})
     assert "--no-keys" in run(folder, "serve", "--host", "0.0.0.0", code=1).stderr
     keys = {name: run(folder, "keys", "add", name, *options).stdout.strip() for name, options in KEYS.items()}
     with serving(folder, "--workers", 2) as started:
@@ -90,8 +107,11 @@ def test_grpc(server, method, message, right, wrong):
 
 
 def test_no_route_is_left_out(server):
-    paths = {path.format(service="s", source="events") for path in server.http("/openapi.json")[1]["paths"]}
-    assert paths - {path for path, *_ in HTTP} == {"/health", "/ready"}
+    paths = {
+        path.format(service="s", source="events", model="m", version=1)
+        for path in server.http("/openapi.json")[1]["paths"]
+    }
+    assert paths - {path for path, *_ in HTTP} == {"/health", "/ready", "/v2", "/v2/health/live", "/v2/health/ready"}
     assert list(server.http("/v1/services", key=server.keys["reader"])[1]) == ["s"]
 
 

@@ -300,8 +300,9 @@ def test_the_client_imports_nothing_heavy(server):
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
 
 
-def test_the_compiled_protocol_is_that_of_the_proto_file(tmp_path):
-    folder = Path(protocol.__file__).parent
-    arguments = ["-m", "grpc_tools.protoc", "-I", folder, "-o", tmp_path / "out", "features.proto"]
+@pytest.mark.parametrize("name", ["serving/features.proto", "inference_hooks/oip/inference.proto"])
+def test_the_compiled_protocol_is_that_of_the_proto_file(name, tmp_path):
+    path = Path(protocol.__file__).parents[1] / name
+    arguments = ["-m", "grpc_tools.protoc", "-I", path.parent, "-o", tmp_path / "out", path.name]
     subprocess.run([sys.executable, *arguments], check=True)
-    assert (tmp_path / "out").read_bytes() == (folder / "features.desc").read_bytes(), "run `make proto`"
+    assert (tmp_path / "out").read_bytes() == path.with_suffix(".desc").read_bytes(), "run `make proto`"

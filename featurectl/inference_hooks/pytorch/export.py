@@ -121,7 +121,7 @@ def _write(program: ExportedProgram, folder: Path) -> None:
 
 def _is_by_row(node: torch.fx.Node, inputs: Sequence[torch.fx.Node]) -> bool:
     """Whether its first dimension is the batch's, and no other varies."""
-    shape = getattr(node.meta.get("val"), "shape", ())
+    shape: Sequence[Any] = getattr(node.meta.get("val"), "shape", ())
     rows = {str(given.meta["val"].shape[0]) for given in inputs}
     return len(shape) > 1 and str(shape[0]) in rows and all(isinstance(size, int) for size in shape[1:])
 

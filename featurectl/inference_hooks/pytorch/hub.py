@@ -51,10 +51,9 @@ def _store(source: str, reranks: bool, folder: Path) -> int:
         getattr(model.config, "max_position_embeddings", 512) - first_position,
         (_config(source, "sentence_bert_config.json") or {}).get("max_seq_length"),
     ]
-    pooling, normalize = ("head", False) if reranks else _pooling(source)
-    text = TextModel(
-        pooling, normalize, min(filter(None, limits)), "token_type_ids" in tokenizer.model_input_names, False
-    )
+    pooling, normalize = _pooling(source, reranks)
+    has_segments = "token_type_ids" in tokenizer.model_input_names
+    text = TextModel(pooling, normalize, min(filter(None, limits)), has_segments, False)
 
     sample, cpu = probes(folder, text), torch.device("cpu")
     plain = Encoder(folder, text, cpu)(sample)
@@ -66,8 +65,10 @@ def _store(source: str, reranks: bool, folder: Path) -> int:
     return int(plain.shape[1])
 
 
-def _pooling(source: str) -> tuple[Any, bool]:
-    """As its sentence-transformers files say, or else the mean."""
+def _pooling(source: str, reranks: bool) -> tuple[Any, bool]:
+    """An embedder's is as its sentence-transformers files say, or else the mean."""
+    if reranks:
+        return "head", False
     pooling, normalize = "mean", False
     for module in _config(source, "modules.json") or []:
         kind = module["type"].rpartition(".")[2]

@@ -32,8 +32,8 @@ def _attend(
     sizes, results = [length * count for length, count in runs], []
     parts = zip(*(tensor[0].transpose(0, 1).split(sizes) for tensor in (query, key, value)), strict=True)
     for (length, count), tensors in zip(runs, parts, strict=True):
-        shaped = [tensor.unflatten(0, (count, length)).transpose(1, 2) for tensor in tensors]
-        attended = functional.scaled_dot_product_attention(*shaped, scale=more.get("scaling"))
+        queries, keys, values = [tensor.unflatten(0, (count, length)).transpose(1, 2) for tensor in tensors]
+        attended = functional.scaled_dot_product_attention(queries, keys, values, scale=more.get("scaling"))
         results.append(attended.transpose(1, 2).flatten(0, 1))
     return torch.cat(results)[None], None
 
