@@ -5,7 +5,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import join, online, serve, stream
+import torch
+
+from benchmarks import join, models, online, serve, skew, stream
 
 BENCHMARKS = {
     "join": join.against_polars,
@@ -13,16 +15,22 @@ BENCHMARKS = {
     "online": online.against_feast,
     "serve": serve.against_feast,
     "stream": stream.against_feast,
+    "models": models.against_direct_calls,
+    "skew": skew.against_the_join,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
-    names = parser.parse_args().names or list(BENCHMARKS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for `models`")
+    arguments = parser.parse_args()
+    names = arguments.names or list(BENCHMARKS)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device: use --device cpu")
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("duckdb", "numba", "polars", "feast"))
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("duckdb", "numba", "polars", "feast", "torch"))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            BENCHMARKS[name](Path(folder))
+            BENCHMARKS[name](Path(folder), *[arguments.device] * (name == "models"))

@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 
 from featurectl import FeatureStore
 
@@ -14,6 +15,12 @@ def timed(work, *args, **kwargs):
     start = time.perf_counter()
     result = work(*args, **kwargs)
     return time.perf_counter() - start, result
+
+
+def alternating(rounds, **works):
+    """The median seconds of each. They take turns, so that all see the same weather on a shared machine."""
+    taken = [[timed(work)[0] for work in works.values()] for _ in range(rounds)]
+    return dict(zip(works, map(median, zip(*taken, strict=True)), strict=True))
 
 
 def in_new_process(work, *args):

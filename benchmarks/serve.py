@@ -92,9 +92,9 @@ def latencies(calls):
         )
 
 
-async def open_loop(ask, rate):
+async def waits_at(ask, rate, size, seconds):
     """Requests go out on a fixed schedule, and each is timed from when it was due. One that is refused never ends."""
-    requests = requests_of(ROWS, int(rate * SECONDS))
+    requests = requests_of(size, int(rate * seconds))
     gc.collect()
     gc.freeze()  # The load generator's own pauses are not the server's.
     start, waits = time.monotonic() + 0.1, []
@@ -110,7 +110,11 @@ async def open_loop(ask, rate):
         for number, keys in enumerate(requests):
             await asyncio.sleep(start + number / rate - time.monotonic())
             tasks.create_task(one(start + number / rate, keys))
-    return np.percentile(waits, 99, method="higher") * 1e3
+    return waits
+
+
+async def open_loop(ask, rate):
+    return np.percentile(await waits_at(ask, rate, ROWS, SECONDS), 99, method="higher") * 1e3
 
 
 async def highest_rate(ask, rate):

@@ -22,7 +22,9 @@ def test_with_late_events_it_agrees_with_the_oracle(seed, applied, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(duck, "_BATCH_BYTES", 1)
     for one in scenario.events:
-        one["seen"] = pick.choice([one["t"], one["t"] - 5, one["t"] + 1, one["t"] + 10**7, scenario.time()])
+        one["seen"] = pick.choice(
+            [one["t"], one["t"] - 5, one["t"] + 1, one["t"] + 10**7, max(one["t"], scenario.time())]
+        )
     store = applied(with_arrival(scenario.text))
     store.push("events", [one | {"seen": instant(one["seen"])} for one in as_records(scenario.events)])
     requests = scenario.requests(80)

@@ -92,14 +92,15 @@ class FeatureLog:
 
     def _write(self) -> None:
         while True:
-            writer = Child()
+            writer, is_last_try = Child(), self._closed.is_set()
             try:
                 writer.spawn("featurectl.inference_hooks.monitoring.log_writer", {})
                 return self._feed(writer)
             except (ChildDied, OSError) as error:
                 logger.error("the feature log's writer is replaced: %s", error)
-                if self._closed.wait(1):
+                if is_last_try:
                     return DROPPED.inc(sum(rows for _, rows in self._buffer))
+                self._closed.wait(1)
             finally:
                 writer.close()
 

@@ -1,0 +1,181 @@
+"""A model's scheduler and workers, against the same model called directly."""
+
+import asyncio
+import math
+import os
+import random
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+import torch
+import transformers
+import uvloop
+
+from benchmarks.measure import alternating, timed, verdict
+from benchmarks.online import our_store
+from featurectl import AsyncClient
+from featurectl.inference_hooks.artifacts import Artifacts
+from featurectl.inference_hooks.batch import Batch
+from featurectl.inference_hooks.hooks import Given, Hook
+from featurectl.workspace import Workspace
+from tests.services import redis_server, wait_until
+from tests.serving.conftest import serving
+
+CALLERS, WIDTH, USERS, LARGE = 64, 1_024, 10_000, 16_384
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+PROSE = "the morning flight to Denver left an hour late because fog had closed one runway and its crew was delayed"
+
+
+class Mlp(torch.nn.Sequential):
+    def __init__(self):
+        sizes = [(20, WIDTH), (WIDTH, WIDTH), (WIDTH, WIDTH)]
+        hidden = [layer for size in sizes for layer in (torch.nn.Linear(*size), torch.nn.ReLU())]
+        super().__init__(*hidden, torch.nn.Linear(WIDTH, 1))
+
+
+@contextmanager
+def loaded(folder, model, **options):
+    workspace = Workspace(folder)
+    options = {f"model_{name}": value for name, value in ({"workers": 1, "threads": 1} | options).items()}
+    hook = Hook(model, Artifacts(workspace), workspace.settings.model_copy(update=options))
+    try:
+        wait_until(lambda: hook.scheduler.is_warm or hook.scheduler.failure, "the workers", 900)
+        assert not hook.scheduler.failure, hook.scheduler.failure
+        yield hook
+    finally:
+        hook.scheduler.close()
+
+
+def score(hook, batch):
+    return hook.submit(batch, math.inf).result()
+
+
+def concurrently(hook, batches):
+    """Each caller is a thread, which waits for one score before it asks for the next."""
+
+    def call(own):
+        for batch in own:
+            score(hook, batch)
+
+    threads = [threading.Thread(target=call, args=(batches[start::CALLERS],)) for start in range(CALLERS)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+
+
+def batching(folder, model, module, rows, device):
+    def directly(batch):
+        return module(torch.from_numpy(batch.arrays[0]).to(device)).cpu().numpy()
+
+    singles = [Batch([row[None]]) for row in rows[: 60 * CALLERS]]
+    with loaded(folder, model, device=device) as hook:
+        np.testing.assert_allclose(score(hook, singles[0]), directly(singles[0]), atol=1e-3)
+        taken = alternating(5, alone=lambda: list(map(directly, singles)), batched=lambda: concurrently(hook, singles))
+        ratio = taken["alone"] / taken["batched"]
+        print(f"\n{CALLERS} concurrent one-row requests to an MLP with 3 layers of {WIDTH:,}, on one thread")
+        print(f"  the module, one at a time {len(singles) / taken['alone']:8,.0f} rows/s")
+        print(
+            f"  the scheduler             {len(singles) / taken['batched']:8,.0f}   {ratio:.1f}x ({verdict(ratio, 4)})"
+        )
+        waits = {"direct": [], "ours": []}
+        for start in range(0, 2_000, 100):
+            waits["direct"] += [timed(directly, batch)[0] * 1e3 for batch in singles[start : start + 100]]
+            waits["ours"] += [timed(score, hook, batch)[0] * 1e3 for batch in singles[start : start + 100]]
+        direct, ours = map(median, waits.values())
+        print(f"A lone request: {direct:.2f} ms directly, {ours:.2f} ms through the scheduler", end=", ")
+        print(f"{ours - direct:.2f} ms added ({verdict(ours - direct, 0.5, at_most=True)})")
+
+
+def unbatching(folder, model, rows, device):
+    with loaded(folder, model, device=device) as one, loaded(folder, model, device=device, workers=2) as two:
+        taken = alternating(7, one=lambda: score(one, Batch([rows])), two=lambda: score(two, Batch([rows])))
+    ratio = taken["one"] / taken["two"]
+    print(f"A request of {len(rows):,} rows: {taken['one'] * 1e3:.0f} ms on one worker", end=", ")
+    print(f"{taken['two'] * 1e3:.0f} ms on two, {ratio:.2f}x ({verdict(ratio, 1.5)})")
+
+
+async def through_grpc(server):
+    async def call(count):
+        for _ in range(count):
+            await client.score("mlp", {"user_id": random.randrange(USERS)})
+
+    async def rate(callers, each):
+        began = time.perf_counter()
+        await asyncio.gather(*(call(each) for _ in range(callers)))
+        return callers * each / (time.perf_counter() - began)
+
+    async with AsyncClient(server.grpc) as client:
+        rates = [(await rate(1, 1_000), await rate(CALLERS, 60)) for _ in range(5)]
+    alone, together = np.median(rates, axis=0)
+    print(f"Over gRPC, with the lookup in Redis: {alone:,.0f} requests/s from one caller", end=", ")
+    print(f"{together:,.0f} from {CALLERS}, {together / alone:.1f}x")
+
+
+def packing(folder, store, device):
+    pick = random.Random(0)
+    lengths = [min(250, max(3, round(pick.lognormvariate(3.4, 0.9)))) for _ in range(512)]
+    texts = [" ".join(pick.choices(PROSE.split(), k=length)) for length in lengths]
+    model = store.register_text_model("text", EMBEDDER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(EMBEDDER)
+    encoder = transformers.AutoModel.from_pretrained(EMBEDDER).to(device)
+
+    def padded(ordered):
+        parts = []
+        for start in range(0, len(ordered), 32):
+            tokens = tokenizer(ordered[start : start + 32], padding=True, return_tensors="pt").to(device)
+            total = (encoder(**tokens)[0] * tokens["attention_mask"][..., None]).sum(1)
+            parts.append(torch.nn.functional.normalize(total).cpu())
+        return torch.cat(parts).numpy()
+
+    with loaded(folder, model, device=device, precision="full") as hook:
+
+        def packed():
+            return score(hook, hook.batch(Given({"text": pa.array(texts)}, len(texts))))
+
+        error = np.abs(packed() - padded(texts)).max()
+        taken = alternating(
+            3, padded=lambda: padded(texts), sorted=lambda: padded(sorted(texts, key=len)), packed=packed
+        )
+    ratio = taken["padded"] / taken["packed"]
+    print(f"\n{len(texts)} texts of 3 to 250 words (median {median(lengths):.0f}), all-MiniLM-L6-v2, on one thread")
+    print(f"  padded in batches of 32   {len(texts) / taken['padded']:6,.0f} texts/s")
+    print(f"  sorted by length first    {len(texts) / taken['sorted']:6,.0f}")
+    print(f"  packed                    {len(texts) / taken['packed']:6,.0f}   {ratio:.2f}x ({verdict(ratio, 1.5)})")
+    print(f"  the largest difference is {error:.1e}")
+    return model
+
+
+def start_up(folder, models, device):
+    def start(model, compile_):
+        began = time.perf_counter()
+        with loaded(folder, model, device=device, compile=compile_):
+            return time.perf_counter() - began
+
+    print("\nFrom nothing to a warm worker, with an empty model cache and then a full one")
+    for name, model, compile_ in [("MLP", models[0], False), ("compiled", models[0], True), ("text", models[1], False)]:
+        shutil.rmtree(folder / Workspace(folder).settings.model_cache)
+        print(f"  {name:9}{start(model, compile_):5.1f} s cold {start(model, compile_):5.1f} s cached")
+
+
+def against_direct_calls(folder, device):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    pick, folder, module = np.random.default_rng(0), folder / "project", Mlp().eval()
+    with redis_server() as url, torch.no_grad():
+        store = our_store(folder, url, pick.integers(0, USERS, 50 * USERS), pick.integers(10**6, 10**12, 50 * USERS))
+        store.materialize()
+        training = store.get_online_features("s", {"user_id": pick.integers(0, USERS, LARGE)})
+        encoding = store.fit_encoding("s", training, fill="mean", scale=True)
+        model = store.register_model("mlp", module, "s", training, encoding=encoding)
+        rows = store.to_tensors("s", training, encoding=encoding)[0].numpy()
+        batching(folder, model, module.to(device), rows, device)
+        unbatching(folder, model, rows, device)
+        os.environ["FEATURECTL_MODEL_DEVICE"] = device
+        with serving(folder) as server:
+            uvloop.run(through_grpc(server))
+        start_up(folder, [model, packing(folder, store, device)], device)
