@@ -73,17 +73,24 @@ def batching(folder, model, module, rows, device):
         return module(torch.from_numpy(batch.arrays[0]).to(device)).cpu().numpy()
 
     singles = [Batch([row[None]]) for row in rows[: 60 * CALLERS]]
-    with loaded(folder, model, device=device) as hook:
+    with loaded(folder, model, device=device) as hook, loaded(folder, model, device=device, batch_rows=1) as unbatched:
         np.testing.assert_allclose(score(hook, singles[0]), directly(singles[0]), atol=1e-3)
-        taken = alternating(5, alone=lambda: list(map(directly, singles)), batched=lambda: concurrently(hook, singles))
-        ratio = taken["alone"] / taken["batched"]
-        print(f"\n{CALLERS} concurrent one-row requests to an MLP with 3 layers of {WIDTH:,}, on one thread")
-        print(f"  the module, one at a time {len(singles) / taken['alone']:8,.0f} rows/s")
-        print(
-            f"  the scheduler             {len(singles) / taken['batched']:8,.0f}   {ratio:.1f}x ({verdict(ratio, 4)})"
+        taken = alternating(
+            9,
+            batched=lambda: concurrently(hook, singles),
+            unbatched=lambda: concurrently(unbatched, singles),
+            bare=lambda: list(map(directly, singles)),
         )
+        print(f"\n{CALLERS} concurrent one-row requests to an MLP with 3 layers of {WIDTH:,}, on one thread")
+        print(f"  batched {len(singles) / taken['batched']:34,.0f} rows/s")
+        for name, text in {
+            "unbatched": "one at a time, by the worker",
+            "bare": "one at a time, the bare module",
+        }.items():
+            ratio = taken[name] / taken["batched"]
+            print(f"  {text:32}{len(singles) / taken[name]:10,.0f}   {ratio:.1f}x ({verdict(ratio, 4)})")
         waits = {"direct": [], "ours": []}
-        for start in range(0, 2_000, 100):
+        for start in range(0, len(singles), 100):
             waits["direct"] += [timed(directly, batch)[0] * 1e3 for batch in singles[start : start + 100]]
             waits["ours"] += [timed(score, hook, batch)[0] * 1e3 for batch in singles[start : start + 100]]
         direct, ours = map(median, waits.values())

@@ -44,7 +44,8 @@ async def overhead(plain, logging):
             before, after = (np.percentile(found[1:], [50, 99]) * 1e3 for found in waits.values())
             added = 100 * (after[1] / before[1] - 1)
             print(
-                f"  {size:3} entities, {rate}/s: {before[0]:.2f} / {before[1]:.2f}, then {after[0]:.2f} / {after[1]:.2f}"
+                f"  {size:3} entities, {rate}/s: {before[0]:.2f} / {before[1]:.2f}, "
+                f"then {after[0]:.2f} / {after[1]:.2f}"
                 f"   {added:+.0f}% ({verdict(added, 10, at_most=True)})"
             )
 

@@ -19,7 +19,6 @@ class Request:
     deadline: float
     future: Future[Scores] = field(default_factory=Future)
     taken: int = 0
-    scored: int = 0
     parts: dict[int, Scores] = field(default_factory=dict)
     deaths: int = 0
     """How many workers have died with no other request in hand."""
@@ -30,12 +29,15 @@ class Request:
         return not self.future.done()
 
     def put(self, start: int, scores: Scores) -> None:
-        self.parts[start] = scores
-        self.scored += len(scores)
-        if self.scored == self.batch.rows:
-            whole = scores if len(self.parts) == 1 else np.concatenate([self.parts[at] for at in sorted(self.parts)])
-            with suppress(InvalidStateError):  # Its caller has given up.
-                self.future.set_result(whole)
+        """Several workers' threads may call this at once."""
+        if len(scores) < self.batch.rows:
+            self.parts[start] = scores
+            parts = self.parts.copy()
+            if sum(map(len, parts.values())) < self.batch.rows:
+                return
+            scores = np.concatenate([parts[at] for at in sorted(parts)])
+        with suppress(InvalidStateError):  # Its caller has given up.
+            self.future.set_result(scores)
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Scores = NDArray[Any]
 """A matrix, with a row for each row of a batch."""
+Plain = tuple[tuple[int, ...], str, bytes]
 
 
 class Batch(NamedTuple):
@@ -18,6 +19,10 @@ class Batch(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.arrays[0]) if self.bounds is None else len(self.bounds) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
 
     def cost(self, start: int, stop: int) -> int:
         """In tokens, or else in rows."""
@@ -48,3 +53,12 @@ def joined(batches: Sequence[Batch]) -> Batch:
     arrays = [np.concatenate(parts) for parts in zip(*(batch.arrays for batch in batches), strict=True)]
     lengths = [np.diff(batch.bounds) for batch in batches if batch.bounds is not None]
     return Batch(arrays, bounds_of(np.concatenate(lengths)) if lengths else None)
+
+
+def as_plain(array: NDArray[Any]) -> Plain:
+    """For another process. Pickling the array itself takes several times as long, which a lone request would feel."""
+    return array.shape, array.dtype.str, array.tobytes()
+
+
+def from_plain(plain: Plain) -> NDArray[Any]:
+    return np.ndarray(plain[0], plain[1], bytearray(plain[2]))

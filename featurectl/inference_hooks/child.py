@@ -1,6 +1,8 @@
 """A Python process of our own, and a connection to it. It ends when that connection does, and so with its parent."""
 
 import os
+import pickle
+import select
 import signal
 import socket
 import subprocess
@@ -8,12 +10,36 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 
 class ChildDied(Exception):
     """It has ended, or has been ended for not answering."""
+
+
+class Link:
+    """One end of a socket that carries Python values. It does half the work of multiprocessing's `Connection`."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)
+        self._end, self._reader, self._poll = end, end.makefile("rb"), select.poll()
+        self._poll.register(end, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        self._end.sendall(pickle.dumps(message))
+
+    def recv(self, seconds: float | None = None) -> Any:
+        """Only a side that is sent one message at a time may give `seconds`."""
+        if seconds is not None and not self._poll.poll(seconds * 1_000):
+            raise TimeoutError
+        try:
+            return pickle.load(self._reader)
+        except pickle.UnpicklingError:
+            raise EOFError from None
+
+    def __del__(self) -> None:
+        self._reader.close()
+        self._end.close()
 
 
 class Child:
@@ -29,8 +55,7 @@ class Child:
                 raise ChildDied("it was closed")
             ours, theirs = socket.socketpair()
             with theirs:
-                ours.setblocking(True)
-                self._connection = Connection(ours.detach())
+                self._link = Link(ours)
                 path = os.pathsep.join(filter(None, sys.path))
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", module, str(theirs.fileno())],
@@ -43,18 +68,21 @@ class Child:
 
     def send(self, message: object) -> None:
         try:
-            self._connection.send(message)
+            self._link.send(message)
         except OSError:
             raise self._death() from None
 
     def ask(self, message: object, seconds: float) -> Any:
-        """Its reply. One that is an exception is raised."""
         self.send(message)
+        return self.reply(seconds)
+
+    def reply(self, seconds: float) -> Any:
+        """One that is an exception is raised."""
         try:
-            if not self._connection.poll(seconds):
-                self.close()
-                raise ChildDied(f"it did not answer within {seconds:g} s")
-            reply = self._connection.recv()
+            reply = self._link.recv(seconds)
+        except TimeoutError:
+            self.close()
+            raise ChildDied(f"it did not answer within {seconds:g} s") from None
         except (OSError, EOFError):
             raise self._death() from None
         if isinstance(reply, Exception):
@@ -77,8 +105,8 @@ class Child:
         return ChildDied(f"its process ended with status {self._process and self._process.returncode}")
 
 
-def serve_parent(work: Callable[[Connection], None]) -> None:
+def serve_parent(work: Callable[[Link], None]) -> None:
     """A service manager may signal all of a server's processes at once, and the parent needs this one to drain."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
-        work(Connection(int(sys.argv[1])))
+        work(Link(socket.socket(fileno=int(sys.argv[1]))))

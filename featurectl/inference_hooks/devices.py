@@ -7,7 +7,7 @@ from pathlib import Path
 
 from featurectl.errors import NotFoundError
 from featurectl.inference_hooks.artifacts import Artifacts
-from featurectl.inference_hooks.batch import Batch, Scores
+from featurectl.inference_hooks.batch import Batch, Scores, as_plain, from_plain
 from featurectl.inference_hooks.child import Child
 from featurectl.registry.models import ModelVersion
 from featurectl.settings import Settings
@@ -49,6 +49,8 @@ class DeviceWorker(Child):
         devices: int = self.ask(assignment, _START_SECONDS)
         return settings.model_workers or devices
 
-    def run(self, batch: Batch) -> Scores:
-        scores: Scores = self.ask(batch, _BATCH_SECONDS)
-        return scores
+    def begin(self, batch: Batch) -> None:
+        self.send(list(map(as_plain, batch.arrays if batch.bounds is None else (*batch.arrays, batch.bounds))))
+
+    def finish(self) -> Scores:
+        return from_plain(self.reply(_BATCH_SECONDS))

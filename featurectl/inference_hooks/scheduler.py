@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Protocol
 
 from featurectl.errors import FeaturectlError, InputError, StoreError
@@ -14,6 +15,8 @@ from featurectl.inference_hooks.batch import Batch, Scores, joined
 from featurectl.inference_hooks.child import ChildDied
 from featurectl.telemetry.models import ModelMetrics
 
+_HANDED_BYTES = 4_096
+"""So little that sending it cannot block."""
 logger = logging.getLogger("featurectl.models")
 
 
@@ -21,7 +24,10 @@ class Worker(Protocol):
     def start(self) -> int:
         """Returns once it is warm, with the number of workers that there should be."""
 
-    def run(self, batch: Batch) -> Scores:
+    def begin(self, batch: Batch) -> None:
+        """Hands the batch over, if that can be done without waiting for its scores."""
+
+    def finish(self) -> Scores:
         """An InputError blames the batch, and ChildDied may. Any other error says that the model is unavailable."""
 
     def check(self) -> None:
@@ -43,7 +49,10 @@ class Scheduler:
         self._threads: list[threading.Thread] = []
         self._workers: dict[int, Worker] = {}
         self._warmed: set[int] = set()
-        self._up = self._idle = 0
+        self._up = 0
+        self._idle: list[Worker] = []
+        self._begun: dict[Worker, list[Piece]] = {}
+        """Requests that their callers have handed to an idle worker, without waiting for its thread to wake."""
         self.failure: FeaturectlError | None = None
         """Why no worker will start, for as long as none does."""
         with self._changed:
@@ -60,8 +69,11 @@ class Scheduler:
             if self.failure:
                 raise StoreError(self.failure.message, self.failure.hint)
             cost = self._backlog.add(request)
+            if self._idle and cost == self._backlog.cost and batch.nbytes < _HANDED_BYTES:
+                self._hand_over()
+            elif self._idle:
+                self._changed.notify_all()
             self._metrics.admitted(batch.rows, cost, self._backlog.cost)
-            self._changed.notify()
         return request.future
 
     def close(self) -> None:
@@ -73,6 +85,14 @@ class Scheduler:
             worker.close()
         for thread in self._threads:
             thread.join()
+
+    def _hand_over(self) -> None:
+        if pieces := self._backlog.take(len(self._idle)):
+            worker = self._idle.pop()
+            self._begun[worker] = pieces
+            with suppress(ChildDied):  # Its thread will find that out.
+                worker.begin(_batch_of(pieces))
+        self._changed.notify_all()
 
     def _grow(self, workers: int) -> None:
         for index in range(len(self._threads), 0 if self._closed.is_set() else workers):
@@ -118,10 +138,13 @@ class Scheduler:
 
     def _feed(self, worker: Worker) -> None:
         """Returns when the worker has died."""
+        scored: list[tuple[Piece, Scores]] = []
         try:
             while not self._closed.is_set():
-                if pieces := self._next():
-                    self._run(worker, pieces)
+                if pieces := self._next(worker, may_wait=not scored):
+                    self._run(worker, pieces, scored)
+                elif scored:
+                    _deliver(scored)
                 else:
                     worker.check()
         except ChildDied as error:
@@ -129,40 +152,46 @@ class Scheduler:
                 self._metrics.restarts.inc()
                 logger.error("a worker of %s is replaced: %s", self._name, error)
         finally:
+            _deliver(scored)
             with self._changed:
                 self._up -= 1
 
-    def _next(self) -> list[Piece]:
+    def _next(self, worker: Worker, may_wait: bool) -> list[Piece]:
         with self._changed:
             if not self._retries and not self._backlog.cost:
-                self._idle += 1
+                if not may_wait:
+                    return []
+                self._idle.append(worker)
                 self._changed.wait(0.5)
-                self._idle -= 1
+                if worker in self._begun:
+                    return self._begun[worker]
+                self._idle.remove(worker)
             if self._retries:
                 pieces = [piece for piece in self._retries.popleft() if piece.request.is_wanted()]
             else:
-                pieces = self._backlog.take(self._idle + 1)
+                pieces = self._backlog.take(len(self._idle) + 1)
             self._metrics.backlog.set(self._backlog.cost)
-            if self._retries or self._backlog.cost:
-                self._changed.notify()
             return pieces
 
-    def _run(self, worker: Worker, pieces: list[Piece]) -> None:
+    def _run(self, worker: Worker, pieces: list[Piece], scored: list[tuple[Piece, Scores]]) -> None:
+        """Waking callers is slow, so those of the batch before, in `scored`, are woken while this one runs."""
         began = time.monotonic()
         try:
-            batch = joined([request.batch.cut(start, stop) for request, start, stop in pieces])
-            scores = worker.run(batch)
+            if not self._begun.pop(worker, None):
+                worker.begin(_batch_of(pieces))
+            _deliver(scored)
+            scores = worker.finish()
         except Exception as error:
             self._blame(pieces, error)
             if isinstance(error, ChildDied):
                 raise
             return
-        with self._changed:
-            at = 0
-            for request, start, stop in pieces:
-                request.put(start, scores[at : at + stop - start])
-                at += stop - start
-        self._metrics.scored(batch.rows, batch.cost(0, batch.rows), time.monotonic() - began)
+        rows = cost = 0
+        for piece in pieces:
+            request, start, stop = piece
+            scored.append((piece, scores[rows : rows + stop - start]))
+            rows, cost = rows + stop - start, cost + request.batch.cost(start, stop)
+        self._metrics.scored(rows, cost, time.monotonic() - began)
 
     def _blame(self, pieces: list[Piece], error: Exception) -> None:
         """A batch that fails is halved until the request that is at fault stands alone."""
@@ -172,9 +201,19 @@ class Scheduler:
             if isinstance(error, InputError | ChildDied) and is_unsettled and not self._closed.is_set():
                 first.deaths += not half
                 self._retries.extend(filter(None, (pieces[:half], pieces[half:])))
-                self._changed.notify()
+                self._changed.notify_all()
                 return
             if isinstance(error, ChildDied):
                 error = StoreError(f"the workers of {self._name} die on this request: {error}", "check its values")
             for piece in pieces:
                 piece.request.fail(error)
+
+
+def _batch_of(pieces: list[Piece]) -> Batch:
+    return joined([request.batch.cut(start, stop) for request, start, stop in pieces])
+
+
+def _deliver(scored: list[tuple[Piece, Scores]]) -> None:
+    for piece, scores in scored:
+        piece.request.put(piece.start, scores)
+    scored.clear()

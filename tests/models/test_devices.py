@@ -76,6 +76,17 @@ def test_a_value_too_large_for_half_precision_is_scored_in_full(device, tmp_path
     )
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_wide_layers_are_repacked_for_the_cpu(bias, tmp_path):
+    wide = [torch.nn.Linear(4, 600), torch.nn.Unflatten(1, (2, 300)), torch.nn.Linear(300, 300, bias)]
+    module = torch.nn.Sequential(*wide, torch.nn.Flatten(), torch.nn.Linear(600, 1))
+    export.store(module, rows(100, False), tmp_path)
+    run = runner(tmp_path)
+    assert sum(buffer.is_mkldnn for buffer in run.dense.buffers()) == torch.backends.mkldnn.is_available()
+    for batch in (rows(1, False), rows(77, False)):
+        assert_scores(run(batch), direct(module, torch.tensor(batch.arrays[0])))
+
+
 def test_a_bad_row_does_not_stay_in_a_bucket(stored):
     run, batch = runner(stored[1], buckets=True), rows(4)
     batch.arrays[1][3] = 999

@@ -18,32 +18,39 @@ from tests.services import wait_until
 BAD, DEADLY = -1, -2
 
 
-class Rig:
-    def __init__(self, workers=1, budget=64, batches=4):
-        self.batches, self.starts, self.gate = [], 0, threading.Semaphore(0)
-        self.scheduler = Scheduler(
-            "model `m`", lambda _: self, workers, Backlog(budget, batches), ModelMetrics("m", 1, False)
-        )
-        wait_until(lambda: self.scheduler.is_warm, "the workers")
+class Doubler:
+    def __init__(self, rig):
+        self._rig = rig
 
     def start(self):
-        self.starts += 1
+        self._rig.starts += 1
         return 1
 
-    def run(self, batch):
-        values = batch.arrays[0] if batch.bounds is None else np.add.reduceat(batch.arrays[0], batch.bounds[:-1])
-        self.batches.append(values.tolist())
-        self.gate.acquire()
-        if BAD in values:
+    def begin(self, batch):
+        [array], bounds = batch
+        self._values = array if bounds is None else np.add.reduceat(array, bounds[:-1])
+        self._rig.batches.append(self._values.tolist())
+
+    def finish(self):
+        self._rig.gate.acquire()
+        if BAD in self._values:
             raise InputError("a bad row", "mend it")
-        if DEADLY in values:
+        if DEADLY in self._values:
             raise ChildDied("a crash")
-        return 2.0 * values[:, None]
+        return 2.0 * self._values[:, None]
 
     def check(self):
         pass
 
     close = check
+
+
+class Rig:
+    def __init__(self, workers=1, budget=64, batches=4):
+        self.batches, self.starts, self.gate = [], 0, threading.Semaphore(0)
+        backlog, metrics = Backlog(budget, batches), ModelMetrics("m", 1, False)
+        self.scheduler = Scheduler("model `m`", lambda _: Doubler(self), workers, backlog, metrics)
+        wait_until(lambda: self.scheduler.is_warm, "the workers")
 
     def submit(self, values, seconds=math.inf, lengths=None):
         batch = Batch([np.array(values)], lengths and bounds_of(lengths))

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
-from multiprocessing.connection import Connection
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ import pyarrow as pa
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, INT_MIN, TIMESTAMP
 from featurectl.errors import FeaturectlError
-from featurectl.inference_hooks.child import serve_parent
+from featurectl.inference_hooks.child import Link, serve_parent
 from featurectl.inference_hooks.distributions import SCORE
 from featurectl.inference_hooks.monitoring import stored, tables
 from featurectl.inference_hooks.monitoring.tables import Entry
@@ -77,7 +76,7 @@ def _rows(project: Project, entries: Sequence[Entry]) -> tuple[Source, pa.Table]
     return table, pa.table({column: columns[column] for column in types})
 
 
-def _work(parent: Connection) -> None:
+def _work(parent: Link) -> None:
     os.nice(10)
     project, tidied = Project(parent.recv()), time.monotonic()
     while True:

@@ -67,6 +67,12 @@ class RemoteWorker:
         """It asks nothing yet, so that a remote model that is down does not keep the server from being ready."""
         return self._workers or _CONNECTIONS
 
+    def begin(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def finish(self) -> Scores:
+        return self.run(self._batch)
+
     def run(self, batch: Batch) -> Scores:
         try:
             found = self._link.infer(self._named(batch))

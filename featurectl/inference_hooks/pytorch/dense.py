@@ -26,11 +26,11 @@ def load_steps(folder: Path) -> tuple[list[graph.Step], dict[str, torch.Tensor]]
 
 
 def as_scores(output: Any, rows: int) -> Scores:
-    if not isinstance(output, torch.Tensor) or (output.shape[:1] != (rows,) and rows > 1) or not output.numel():
+    if not isinstance(output, torch.Tensor) or (output.shape[:1] != (rows,) and rows > 1) or 0 in output.shape:
         found = f"shape {list(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
         raise InputError(f"the model gives {found} for {rows} rows", "have it return one tensor, with a row for each")
-    scores: Scores = output.detach().reshape(rows, -1).to("cpu", torch.float64).numpy()
-    return scores
+    scores: Scores = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
+    return scores.astype(np.float64).reshape(rows, -1)
 
 
 class _Buckets:
@@ -67,7 +67,7 @@ class DenseRunner:
         too_large = sum(weight.nbytes for weight in weights.values()) > placement.memory / 4
         on_host = settings.model_embeddings == "host" or (settings.model_embeddings == "auto" and too_large)
         lookups = graph.table_lookups(steps) if on_host else []
-        self._placement = placement
+        self._placement, self._is_cuda = placement, placement.is_cuda
         self.host = graph.build(steps, weights, inputs, inputs + lookups, cpu) if lookups else None
         self.dense = graph.build(steps, weights, inputs + lookups, last, placement.device)
         self._module: Callable[..., _Tensors] = self.dense
@@ -79,6 +79,9 @@ class DenseRunner:
         if settings.model_compile:
             backend = "inductor" if settings.model_compile is True else settings.model_compile
             self._module = torch.compile(self.dense, backend=backend, dynamic=True)
+        elif not placement.is_cuda and not self.is_half:
+            graph.repack_linears(self.dense)
+            self._module = self.dense.forward
         self._score: Callable[[_Tensors], torch.Tensor] = partial(self._run, self.is_half)
         if is_bucketed:
             self._score = _Buckets(self._score, sample, settings.model_batch_rows, placement)
@@ -96,7 +99,7 @@ class DenseRunner:
         return scores
 
     def _run(self, half: bool, tensors: _Tensors) -> torch.Tensor:
-        placed = [tensor.to(self._placement.device) for tensor in tensors]
+        placed = [tensor.to(self._placement.device) for tensor in tensors] if self._is_cuda else tensors
         if not half:
             return self._module(*placed)[0]
         with self._placement.autocast(True):

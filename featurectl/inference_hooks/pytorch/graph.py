@@ -26,6 +26,7 @@ _PYTHON_NAMES = {function: name for name, function in _PYTHON.items()}
 _FILE_OPERATORS = ("from_file", "save")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _LOOKUPS = ("aten.embedding.", "aten.embedding_bag.", "aten._embedding_bag")
+_SMALL_WEIGHT, _REPACKED_BYTES = 256 << 10, 256 << 20
 
 
 def call_step(node: fx.Node, numbers: Mapping[fx.Node, int]) -> Step:
@@ -85,6 +86,25 @@ def build(
             nodes[number] = graph.call_function(_operator(step["op"]), tuple(value(step["args"])), named)
     graph.output([nodes[number] for number in wanted])
     return fx.GraphModule(root, graph)
+
+
+def repack_linears(module: fx.GraphModule) -> None:
+    """For the CPU, in full precision. Copies the weights of linear layers into oneDNN's layout, up to a total size.
+
+    A plain linear layer lays its weights out anew for each batch, which is half of its time for a small one.
+    """
+    room = _REPACKED_BYTES if torch.backends.mkldnn.is_available() else 0
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+        given, source, bias = (*node.args, node.kwargs.get("bias"))[:3]
+        weight = getattr(module, source.target) if source.op == "get_attr" and len(source.users) == 1 else None
+        if weight is None or weight.dtype != torch.float32 or weight.dim() != 2:
+            continue
+        if _SMALL_WEIGHT < weight.nbytes <= room:
+            room -= weight.nbytes
+            setattr(module, source.target, torch.ops.mkldnn._reorder_linear_weight(weight, 32))
+            node.target, node.kwargs = torch.ops.mkldnn._linear_pointwise.default, {}
+            node.args = given, source, bias, "none", [], ""
+    module.recompile()
 
 
 def inputs(steps: Sequence[Step]) -> list[int]:

@@ -1,13 +1,12 @@
 """A device worker's process: it loads one model version, and then scores each batch that it is sent."""
 
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 import torch
 
 from featurectl.errors import FeaturectlError, InputError, StoreError, first_line
-from featurectl.inference_hooks.batch import Batch, Scores
-from featurectl.inference_hooks.child import serve_parent
+from featurectl.inference_hooks.batch import Batch, Plain, Scores, as_plain, from_plain
+from featurectl.inference_hooks.child import Link, serve_parent
 from featurectl.inference_hooks.devices import Assignment
 from featurectl.inference_hooks.pytorch.dense import DenseRunner
 from featurectl.inference_hooks.pytorch.placement import Placement, place
@@ -21,7 +20,7 @@ def _load(assignment: Assignment, placement: Placement) -> Callable[[Batch], Sco
     return TextRunner(assignment.folder, assignment.settings, placement)
 
 
-def _work(parent: Connection) -> None:
+def _work(parent: Link) -> None:
     torch.set_grad_enabled(False)
     assignment: Assignment = parent.recv()
     try:
@@ -31,10 +30,11 @@ def _work(parent: Connection) -> None:
         hint = f"check the settings `model_*`. If {assignment.folder} is damaged, delete it"
         return parent.send(error if isinstance(error, FeaturectlError) else StoreError(first_line(error), hint))
     parent.send(placement.devices)
+    is_text = not assignment.model.service
     while True:
-        batch = parent.recv()
+        arrays = list(map(from_plain, parent.recv()))
         try:
-            reply: Scores | InputError = runner(batch)
+            reply: Plain | InputError = as_plain(runner(Batch(arrays[:-1], arrays[-1]) if is_text else Batch(arrays)))
         except Exception as error:
             placement.check()
             message = f"{assignment.model} fails on this request: {first_line(error)}"
