@@ -42,6 +42,7 @@ def test_every_function_command_flag_and_setting_is_documented():
     language, commands = ((ROOT / "docs" / name).read_text() for name in ("language.md", "commands.md"))
     assert [name for name in [*AGGREGATES, *FUNCTIONS] if name.removeprefix("unary ") not in language] == []
     found = typer.main.get_command(app).commands
-    flags = [p.opts for command in found.values() for p in command.params if p.opts[0].startswith("-")]
+    every = [inner for command in found.values() for inner in getattr(command, "commands", {0: command}).values()]
+    flags = [p.opts for command in every for p in command.params if p.opts[0].startswith("-")]
     assert [name for name in [*found, *Settings.model_fields] if f"`{name}" not in commands] == []
     assert [spellings for spellings in flags if not any(flag in commands for flag in spellings)] == []
