@@ -63,7 +63,7 @@ class Child:
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     env={**environment, **os.environ, "PYTHONPATH": path},
-                    start_new_session=True,
+                    process_group=0,  # Out of reach of Ctrl-C. In a session of its own, Linux would ignore its `nice`.
                 )
 
     def send(self, message: object) -> None:
