@@ -19,12 +19,12 @@ SERVICES_VARIABLE = "_FEATURECTL_SERVICES"
 
 
 class Workspace:
-    def __init__(self, root: Path, services: Mapping[str, str] | None = None) -> None:
-        """`services` stands in for the addresses that `featurectl up` has published."""
+    def __init__(self, root: Path, services: Mapping[str, str] | None = None, settings: Settings | None = None) -> None:
+        """These stand in for the addresses that `featurectl up` has published, and for the project's settings."""
         self.root = root.expanduser().resolve()
         if not self.root.is_dir():
             raise NotFoundError(f"{root} is not a folder", "name the folder that holds the project's .feat files")
-        self.own_settings = load_settings(self.root)
+        self.own_settings = settings or load_settings(self.root)
         self.services_note = self.root / STATE_FOLDER / "stack" / "services.json"
         if services is None and (handed := json.loads(os.environ.get(SERVICES_VARIABLE, "{}")).get(str(self.root))):
             services = handed

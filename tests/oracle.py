@@ -4,6 +4,7 @@ Events are dicts in log order. Their `t`, like a request's time, is in microseco
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -31,10 +32,12 @@ class Feature:
     where: Term | None = None
     window: str | None = None
     step: str | None = None
+    parameter: object = None
 
     @property
     def text(self):
-        text = f"{self.aggregate}({self.argument.text if self.argument else ''})"
+        given = [part for part in (self.argument and self.argument.text, self.parameter) if part is not None]
+        text = f"{self.aggregate}({', '.join(map(str, given))})"
         text += f" where {self.where.text}" if self.where else ""
         return text + (f" over {self.window}" if self.window else "") + (f" step {self.step}" if self.step else "")
 
@@ -58,20 +61,55 @@ def logged(events):
     return sorted(kept, key=lambda event: event["t"])
 
 
+def percentile(inputs, shares):
+    """The least value that has that share of them at or below it, rounded to seven significant bits."""
+    if isinstance(shares, list):
+        return [percentile(inputs, share) for share in shares if inputs]
+    if not inputs:
+        return None
+    value = float(sorted(inputs)[max(1, math.ceil(Fraction(str(shares)) * len(inputs))) - 1])
+    fraction, exponent = math.frexp(abs(value))
+    return math.copysign(math.ldexp(math.floor(fraction * 128 + 0.5), exponent - 7), value)
+
+
+# Each is given the values that are not null, oldest first, and the aggregate's parameter.
+EXACT = {
+    "count_distinct": lambda inputs, cap: min(len(set(inputs)), cap or 1_000),
+    "percentile": percentile,
+    "last_k": lambda inputs, k: inputs[::-1][:k],
+    "first_k": lambda inputs, k: inputs[:k],
+    "last_distinct": lambda inputs, k: list(dict.fromkeys(inputs[::-1]))[:k],
+    "top_k": lambda inputs, k: sorted(inputs, reverse=True)[:k],
+    "bottom_k": lambda inputs, k: sorted(inputs)[:k],
+    "histogram": lambda inputs, cap: sorted(Counter(inputs).items())[: cap or 1_000],
+}
+
+
 def answer(feature, events, key, time):
     """The value, and the size of the inputs that a float's error is relative to. `key` maps columns to values."""
     if None in key.values():
         return None, 0
-    inputs = [
-        feature.argument.of(event) if feature.argument else 1
+    seen = [
+        event
         for event in events
         if all(event[column] == value for column, value in key.items())
         and feature.start(time) <= event["t"] < time
         and (not feature.where or feature.where.of(event) is True)
     ]
+    inputs = [feature.argument.of(event) if feature.argument else 1 for event in seen]
+    if feature.aggregate.startswith("decayed"):
+        ages = [(time - event["t"]) / micros(feature.parameter) for event in seen]
+        terms = [value * 0.5**age for value, age in zip(inputs, ages, strict=True) if value is not None]
+        return math.fsum(terms), max([1e-280, *map(abs, terms)])
     if feature.aggregate in ("first", "last"):
         return (inputs[0 if feature.aggregate == "first" else -1] if inputs else None), 0
     inputs = [value for value in inputs if value is not None]
+    if feature.aggregate in EXACT:
+        return EXACT[feature.aggregate](inputs, feature.parameter), 0
+    if feature.aggregate == "approx_count_distinct":
+        return len(set(inputs)), (1 + 0.05 * len(set(inputs))) * 1e9 * (len(set(inputs)) > 1)
+    if feature.aggregate == "avg" and inputs and isinstance(inputs[0], list):
+        return [float(sum(map(Fraction, column)) / len(inputs)) for column in zip(*inputs, strict=True)], 1e5
     if feature.aggregate == "count":
         return len(inputs), 0
     if feature.aggregate in ("min", "max"):
@@ -92,6 +130,8 @@ def answer(feature, events, key, time):
 
 
 def agrees(found, expected, size):
+    if size and isinstance(found, list) and isinstance(expected, list):
+        return all(agrees(*pair, size) for pair in zip(found, expected, strict=True))
     if size and found is not None and expected is not None:
         return abs(found - expected) <= 1e-9 * size
     return found == expected

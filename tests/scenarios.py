@@ -49,12 +49,25 @@ NUMBERS = [
     strict("length(s)", len, "s"),
 ]
 OTHERS = [column("s"), column("b"), column("e"), column("t"), strict('concat(s, "!")', lambda s: s + "!", "s")]
+SCALARS = [*map(column, "xnsb"), column("s"), NUMBERS[3], OTHERS[4]]
+LISTS = ("last_k", "first_k", "last_distinct", "top_k", "bottom_k")
 ARGUMENTS = {
     "count": [None, None, *NUMBERS, *OTHERS],
-    **dict.fromkeys(("sum", "avg"), (*NUMBERS, column("b"))),
+    **dict.fromkeys(("sum", "decayed_sum"), (*NUMBERS, column("b"))),
+    "avg": (*NUMBERS, column("b"), column("e"), column("e")),
     **dict.fromkeys(("min", "max"), (*NUMBERS, column("b"), column("t"))),
-    **dict.fromkeys(("variance", "stddev"), NUMBERS),
+    **dict.fromkeys(("variance", "stddev", "percentile"), NUMBERS),
     **dict.fromkeys(("first", "last"), NUMBERS + OTHERS),
+    **dict.fromkeys(("count_distinct", "approx_count_distinct", *LISTS), (*SCALARS, column("t"))),
+    "histogram": SCALARS,
+    "decayed_count": [None],
+}
+PARAMETERS = {
+    **dict.fromkeys(LISTS, (1, 3, 50)),
+    **dict.fromkeys(("count_distinct", "histogram"), (None, 2, 5)),
+    **dict.fromkeys(("decayed_sum", "decayed_count"), ("1s", "1h", "30d")),
+    "approx_count_distinct": (None, 14),
+    "percentile": (0.5, 0, 1, [0.07, 0.9, 0.3]),
 }
 CONDITIONS = [
     None,
@@ -75,7 +88,7 @@ class Scenario:
         self.random = pick = random.Random(seed)
         # Around the epoch, long before it, and lately.
         self.origin = origin or pick.choice([0, -micros("4000d"), micros("19800d")])
-        self.features = {view: [self._feature(windowed=view == "by_j") for _ in range(12)] for view in VIEWS}
+        self.features = {view: [self._feature(windowed=view == "by_j") for _ in range(20)] for view in VIEWS}
         self.events = []
         for _ in range(events):
             self.events.append(self._event())
@@ -93,10 +106,20 @@ class Scenario:
     def _feature(self, windowed):
         pick = self.random.choice
         aggregate = pick([name for name in ARGUMENTS if not windowed or name != "last"])
-        window, step = pick(WINDOWS[windowed:])
-        return Feature(
-            aggregate, pick(ARGUMENTS[aggregate]), pick(CONDITIONS), window, None if aggregate == "last" else step
-        )
+        return self.feature(aggregate, pick(ARGUMENTS[aggregate]), WINDOWS[windowed:])
+
+    def feature(self, aggregate, argument, windows):
+        pick = self.random.choice
+        (window, step), parameter = pick(windows), pick(PARAMETERS.get(aggregate, [None]))
+        return Feature(aggregate, argument, pick(CONDITIONS), window, None if aggregate == "last" else step, parameter)
+
+    def cover(self, windows):
+        """Gives one view every aggregate, with each of its arguments."""
+        self.features["by_both"] = [
+            self.feature(name, argument, windows)
+            for name, given in ARGUMENTS.items()
+            for argument in dict.fromkeys(given)
+        ]
 
     def time(self):
         """On, just off, or between the edges of steps and windows."""
@@ -111,7 +134,7 @@ class Scenario:
             **{name: pick(choices) for name, choices in KEYS.items()},
             "x": pick([None, 0.0, -1.5, 1e18, 1e9 + 1, 1e9 + 2, 1e-9, math.nan, -math.inf, self.random.gauss(0, 50)]),
             "n": pick([None, 0, 1, -7, 2**63 - 1, -(2**63), 2**53 + 1, self.random.randint(-99, 99)]),
-            "s": pick([None, "", "a", "NA", 'long, "quoted"\nand ünïcode ' * 3]),
+            "s": pick([None, "", "a", "NA", "é", 'long, "quoted"', 'long, "quoted"\nand ünïcode ' * 3]),
             "b": pick([None, True, False]),
             "e": pick([None, [0.5, -2.0], [0.0, 1024.0]]),
             "t": self.time(),
@@ -146,10 +169,15 @@ class Scenario:
                 for request, value in zip(requests, table[f"{name}__f{index}"].to_pylist(), strict=True):
                     key = {column: request[given] for column, given in columns.items()}
                     expected, size = oracle.answer(feature, logged, key, request["t"])
-                    value = (value - EPOCH) // timedelta(microseconds=1) if isinstance(value, datetime) else value
-                    if not oracle.agrees(value, expected, size):
+                    if not oracle.agrees(in_micros(value), expected, size):
                         found.append(f"{name}: {feature.text} for {request}: {value!r}, not {expected!r}")
         return found
+
+
+def in_micros(value):
+    if isinstance(value, list):
+        return list(map(in_micros, value))
+    return (value - EPOCH) // timedelta(microseconds=1) if isinstance(value, datetime) else value
 
 
 def instant(time):

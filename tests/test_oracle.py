@@ -7,7 +7,7 @@ from featurectl import FeatureStore
 from featurectl.offline import duck, tiles
 from tests.conftest import write_project
 from tests.oracle import micros
-from tests.scenarios import SCHEMA, Scenario, as_records, as_spine, instant, write_events
+from tests.scenarios import SCHEMA, WINDOWS, Scenario, as_records, as_spine, instant, write_events
 
 ROUTES = {
     "ingest": [".csv", ".parquet", ".jsonl"],
@@ -24,10 +24,12 @@ def check_online(scenario, store, events, times):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_engine_agrees_with_the_oracle(seed, route, folder, redis_url, monkeypatch):
     scenario = Scenario(f"{seed} {route}")
     pick = scenario.random
+    if not seed:
+        scenario.cover(WINDOWS)
     if seed % 2:
         monkeypatch.setattr(duck, "_BATCH_BYTES", 1)  # Many buckets, with events spilled to disk.
         monkeypatch.setattr(tiles, "_KEYS_PER_PASS", 3)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from featurectl.cli import data, definitions, models, monitoring, serving, start, status, streaming
+from featurectl.cli import authoring, data, definitions, models, monitoring, serving, start, status, streaming
 from featurectl.dsl.diagnostics import CompileError
 from featurectl.errors import FeaturectlError, NotFoundError
 
@@ -16,7 +16,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     start.demo,
     start.init,
-    definitions.check,
+    authoring.check,
+    authoring.fmt,
     definitions.plan,
     definitions.apply,
     definitions.rollback,
@@ -26,6 +27,7 @@ for command in (
     data.join,
     data.get,
     data.compact,
+    data.erase,
     streaming.up,
     streaming.down,
     status.status,
@@ -40,6 +42,7 @@ for command in (
     monitoring.ui,
 ):
     app.command()(command)
+app.command("test")(authoring.run_tests)
 app.add_typer(serving.keys, name="keys")
 app.add_typer(models.models, name="model")
 

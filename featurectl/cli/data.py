@@ -1,6 +1,7 @@
-"""Commands about events and feature values: ingest, materialize, join, get and compact."""
+"""Commands about events and feature values: ingest, materialize, join, get, compact and erase."""
 
 import json
+import sys
 from dataclasses import astuple
 from enum import StrEnum
 from pathlib import Path
@@ -134,8 +135,10 @@ def get(
     as_json: Json = False,
 ) -> None:
     """Look up one entity's features online."""
+    from featurectl.kernels.collections import listed
+
     with open_store() as store:
-        [row] = store.get_online_features(service, request_of(pairs), at).to_pylist()
+        [row] = listed(store.get_online_features(service, request_of(pairs), at))
     if as_json:
         print_json(row)
     else:
@@ -153,3 +156,22 @@ def compact(
         print_json({"sources": reports})
     else:
         print_table([("source", "files merged away", "snapshots expired", "files deleted"), *map(astuple, reports)])
+
+
+def erase(
+    entity: str,
+    pairs: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="Each of the entity's keys.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even at a terminal.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove one entity's events for good, and rebuild every feature that was made from them."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Erase {entity} {' '.join(pairs)}? This cannot be undone.", abort=True, err=True)
+    with open_store() as store:
+        result = store.erase(entity, request_of(pairs), on_build=announce_build)
+    if as_json:
+        return print_json(result)
+    erased = [f"{counted(count, 'event')} of {source}" for source, count in result.events.items()]
+    print(f"Erased {', '.join([*erased, counted(result.logged_rows, 'logged request')])}.")
+    print(f"Rebuilt {', '.join(result.rebuilt) or 'no view'}.")
+    return print("What may remain:", *result.remains, sep="\n  ")

@@ -1,4 +1,4 @@
-"""Commands about the `.feat` files: check, plan, apply, rollback and explain."""
+"""Commands about the `.feat` files: plan, apply, rollback and explain."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,6 @@ import typer
 
 from featurectl.cli.output import Json, announce_build, counted, print_json, print_table
 from featurectl.compiler.binder import compile_files
-from featurectl.dsl.diagnostics import CompileError
 from featurectl.dsl.files import read_files
 from featurectl.errors import InputError
 from featurectl.lifecycle.explain import explain as explain_declaration
@@ -21,39 +20,6 @@ _Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before remov
 _Force = Annotated[bool, typer.Option("--force", help="Go ahead even if it breaks a model that is in use.")]
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _MARKS = {"add": "+", "change": "~", "remove": "-"}
-
-
-def check(as_json: Json = False) -> None:
-    """Compile the .feat files, and report every error."""
-    try:
-        compiled = compile_files(read_files(Path.cwd()))
-    except CompileError as error:
-        if not as_json:
-            raise
-        errors = [
-            {
-                "file": d.span.file.path,
-                "line": d.span.line,
-                "column": d.span.column,
-                "message": d.message,
-                "hint": d.hint,
-            }
-            for d in error.diagnostics
-        ]
-        print_json({"ok": False, "errors": errors})
-        raise typer.Exit(1) from None
-    if as_json:
-        names = {
-            kind: [item.name for item in getattr(compiled, kind)]
-            for kind in ("entities", "sources", "views", "services")
-        }
-        return print_json({"ok": True, "errors": [], **names})
-    features = sum(len(view.features) for view in compiled.views)
-    return print(
-        f"ok: {counted(len(compiled.entities), 'entity', 'entities')}, {counted(len(compiled.sources), 'source')}, "
-        f"{counted(len(compiled.views), 'view')} with {counted(features, 'feature')}, "
-        f"{counted(len(compiled.services), 'service')}"
-    )
 
 
 def plan(as_json: Json = False) -> None:
@@ -155,6 +121,9 @@ def _print_explanation(report: dict[str, Any]) -> None:
         ]
         print()
         print_table([("step", "keeps", "most tiles", "tile bytes", "features"), *tiles], "  ")
+        costs = [(f["name"], f["type"], f"{f['one_event']:,}", f"{f['most']:,}") for f in report["features"]]
+        print()
+        print_table([("feature", "type", "bytes with one event", "at most"), *costs], "  ")
         size, expiry = report["bytes_per_entity"], report["expiry_seconds"]
         extra = ", plus its strings and vectors" if report["variable_size"] else ""
         print(f"\n  online bytes per entity: {size['one_event']:,} with one event, {size['most']:,} at most{extra}")

@@ -4,8 +4,10 @@ import difflib
 from dataclasses import dataclass
 from typing import Literal
 
-from featurectl.compiler.plan import Declaration, Plan, View
+from featurectl.compiler.plan import About, Declaration, Plan, View
 from featurectl.compiler.render import render
+
+_Described = tuple[Declaration, About]
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,15 @@ class Change:
 
 
 def diff(old: Plan, new: Plan) -> tuple[Change, ...]:
-    before, after = old.declarations, new.declarations
+    before, after = ({key: (i, plan.about(i)) for key, i in plan.declarations.items()} for plan in (old, new))
     return tuple(
         _change(*key, before.get(key), after.get(key)) for key in after | before if before.get(key) != after.get(key)
     )
 
 
-def _change(kind: str, name: str, old: Declaration | None, new: Declaration | None) -> Change:
-    before, after = render(old) if old else [], render(new) if new else []
+def _change(kind: str, name: str, was: _Described | None, now: _Described | None) -> Change:
+    before, after = render(*was) if was else [], render(*now) if now else []
+    old, new = was and was[0], now and now[0]
     lines = []
     for tag, old_from, old_to, new_from, new_to in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
         if tag != "equal":

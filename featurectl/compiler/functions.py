@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from featurectl.compiler.types import (
     ANY,
     BOOL,
+    COLLECTION,
     FLOAT,
     INT,
     NUMBER,
@@ -57,4 +58,7 @@ FUNCTIONS: dict[str, Signature] = {
     "seconds_between": Signature((TIMESTAMP, TIMESTAMP), FLOAT),
     "now": Signature((), TIMESTAMP),
     **dict.fromkeys(("dot", "cosine"), Signature((VECTOR, VECTOR), FLOAT)),
+    "get": Signature((COLLECTION, SCALAR)),
 }
+ON_COLLECTIONS = ("length", "contains", "get", "is null")
+"""These also take a list or a map first. Only a service has such values, so Flink never meets them."""

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 
 from featurectl.compiler.aggregates import form_of
-from featurectl.compiler.aggregates.contract import State
+from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.plan import Expr, Feature, View, Window, canonical
 from featurectl.compiler.times import HOUR, MAX_AHEAD, format_duration
-from featurectl.compiler.types import INT
+from featurectl.compiler.types import INT, INT_MAX
 
 # Every tile opens with two slots: the time at which it starts, and its number of events.
 START, EVENTS, TILE_HEADER = 0, 1, 2
@@ -20,16 +20,23 @@ SLOT_BYTES = 8
 class Part:
     """One state within a tile, starting at slot `offset`."""
 
-    state: State
+    state: State | Table
     argument: Expr | None
     where: Expr | None
     offset: int
 
     @property
     def blob_slot(self) -> int | None:
+        if isinstance(self.state, Table):
+            return self.offset
         if self.state.value_slot is None or self.argument is None or not self.argument.type.is_blob:
             return None
         return self.offset + self.state.value_slot
+
+    def bytes(self, events: int) -> int:
+        """In a tile with that many events, all different. Strings, and the vector of `first` or `last`, come on top."""
+        state = self.state
+        return SLOT_BYTES * (2 + min(events, state.cap) * state.width if isinstance(state, Table) else len(state.empty))
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,9 @@ class Series:
     def most_tiles(self) -> int:
         return -(-self.window.length // self.window.step) + 1 if self.window else 1
 
+    def tile_bytes(self, events: int) -> int:
+        return TILE_HEADER * SLOT_BYTES + sum(part.bytes(events) for part in self.parts)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -59,10 +69,10 @@ class Layout:
             return None
         return max(window.length + window.step for window in windows) + MAX_AHEAD + HOUR
 
-    def row_bytes(self, full: bool) -> int:
-        """The size of a row with one event, or with every tile in use. Strings and vectors come on top."""
-        slots = sum(1 + series.width * (series.most_tiles if full else 1) for series in self.series)
-        return (ROW_HEADER + slots) * SLOT_BYTES
+    def row_bytes(self, full: bool, events: int = INT_MAX) -> int:
+        """With one tile in each series or with all, of that many events each."""
+        tiles = sum(series.tile_bytes(events) * (series.most_tiles if full else 1) for series in self.series)
+        return (ROW_HEADER + len(self.series)) * SLOT_BYTES + tiles
 
 
 def layout_of(view: View) -> Layout:
@@ -88,7 +98,7 @@ def _series(step: int, features: list[Feature]) -> Series:
     offsets = {}
     width = TILE_HEADER
     for feature in sorted(features, key=_identity):
-        if feature.argument is None and feature.where is None:
+        if feature.aggregate == "count" and feature.argument is None and feature.where is None:
             offsets[feature.name] = EVENTS
             continue
         identity = _identity(feature)
@@ -102,4 +112,4 @@ def _series(step: int, features: list[Feature]) -> Series:
 
 
 def _identity(feature: Feature) -> str:
-    return json.dumps([form_of(feature).state.name, canonical(feature.argument), canonical(feature.where)])
+    return json.dumps([form_of(feature).state.identity, canonical(feature.argument), canonical(feature.where)])

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from featurectl.compiler.plan import Column, Expr, Plan, Service, canonical
+from featurectl.compiler.plan import Column, Expr, Plan, Service
 
 
 def columns_of(service: Service) -> dict[str, Column]:
@@ -19,9 +19,7 @@ def column_hashes(plan: Plan, service: Service) -> dict[str, str]:
         view = plan.view(lookup.view)
         keys = [[key.column, str(key.type), given] for key, given in zip(view.keys, lookup.columns, strict=True)]
         for f in map(view.feature, lookup.features):
-            window = f.window and [f.window.length, f.window.step]
-            meaning = [f.aggregate, canonical(f.argument), canonical(f.where), window, f.inclusive]
-            features[f"{lookup.name}.{f.name}"] = _hash([view.source, keys, meaning])
+            features[f"{lookup.name}.{f.name}"] = _hash([view.source, keys, [*f.meaning, f.inclusive]])
     hashes = {column.name: _hash([column.name, str(column.type)]) for column in service.request}
 
     def resolved(expr: Expr) -> str:

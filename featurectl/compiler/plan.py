@@ -40,6 +40,12 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Output:
+    name: str
+    expr: Expr
+
+
+@dataclass(frozen=True)
 class Entity:
     name: str
     keys: tuple[Column, ...]
@@ -54,6 +60,10 @@ class Source:
     arrived: str | None = None
     topic: str | None = None
     table: str | None = None
+    paths: tuple[tuple[str, str], ...] = ()
+    """The columns that are nested fields, each with its dotted path."""
+    computed: tuple[Output, ...] = ()
+    """Only for show. They are not stored, and views hold their expressions in full."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,14 @@ class Feature:
     window: Window | None
     inclusive: bool = False
     """It sees the events at the request's very time, too."""
+    parameter: int | float | tuple[float, ...] | None = None
+    """The aggregate's own: a count, a duration, or shares."""
+
+    @property
+    def meaning(self) -> list[object]:
+        window = self.window and [self.window.length, self.window.step]
+        parameters = [] if self.parameter is None else [self.parameter]
+        return [self.aggregate, canonical(self.argument), canonical(self.where), window, *parameters]
 
     @property
     def columns(self) -> set[str]:
@@ -114,16 +132,7 @@ class View:
     @cached_property
     def version(self) -> str:
         """A hash of what the view means. Layout of the text, order of features and entity names play no part."""
-        features = [
-            [
-                f.name,
-                f.aggregate,
-                canonical(f.argument),
-                canonical(f.where),
-                f.window and [f.window.length, f.window.step],
-            ]
-            for f in sorted(self.features, key=lambda feature: feature.name)
-        ]
+        features = [[f.name, *f.meaning] for f in sorted(self.features, key=lambda feature: feature.name)]
         meaning = [
             self.source,
             [[key.column, str(key.type)] for key in self.keys],
@@ -144,12 +153,6 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Output:
-    name: str
-    expr: Expr
-
-
-@dataclass(frozen=True)
 class Service:
     name: str
     keys: tuple[Column, ...]
@@ -164,6 +167,19 @@ class Service:
 
 
 @dataclass(frozen=True)
+class About:
+    """What is said of a declaration. It is kept apart, so that it can change nothing that runs."""
+
+    kind: str
+    name: str
+    description: str = ""
+    owner: str = ""
+    tags: tuple[str, ...] = ()
+    members: tuple[tuple[str, str], ...] = ()
+    """The descriptions of its columns, features, inputs and outputs."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """Declarations are sorted by name, so the order of files and blocks makes no difference."""
 
@@ -171,6 +187,11 @@ class Plan:
     sources: tuple[Source, ...] = ()
     views: tuple[View, ...] = ()
     services: tuple[Service, ...] = ()
+    abouts: tuple[About, ...] = ()
+
+    def about(self, item: "Declaration") -> About:
+        nothing = About(type(item).__name__.lower(), item.name)
+        return next((one for one in self.abouts if (one.kind, one.name) == (nothing.kind, nothing.name)), nothing)
 
     def source(self, name: str) -> Source:
         return _find(self.sources, name, "source")

@@ -1,10 +1,13 @@
 """Writes parts of a Plan back as `.feat` text, for diffs, `explain` and descriptions."""
 
 import json
+from collections.abc import Sequence
+from typing import cast
 
+from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.functions import INFIX
-from featurectl.compiler.plan import Declaration, Entity, Expr, Feature, Service, Source, View
-from featurectl.compiler.times import format_time
+from featurectl.compiler.plan import About, Declaration, Entity, Expr, Feature, Service, Source, View
+from featurectl.compiler.times import format_duration, format_time
 from featurectl.compiler.types import TIMESTAMP
 from featurectl.dsl.parser import RESERVED
 
@@ -43,13 +46,34 @@ def _operand(expr: Expr) -> str:
 
 
 def render_feature(feature: Feature) -> str:
-    text = f"{feature.aggregate}({render_expr(feature.argument) if feature.argument else ''})"
+    written, parameter = (
+        [render_expr(feature.argument)] if feature.argument else [],
+        AGGREGATES[feature.aggregate].parameter,
+    )
+    if parameter and feature.parameter != parameter.default:
+        is_duration = parameter.kind == "duration"
+        written.append(format_duration(cast(int, feature.parameter)) if is_duration else json.dumps(feature.parameter))
+    text = f"{feature.aggregate}({', '.join(written)})"
     text += f" where {render_expr(feature.where)}" if feature.where else ""
     return text + (f" over {feature.window}" if feature.window else "")
 
 
-def render(item: Declaration) -> list[str]:
-    """The declaration's header, then one line for each of its members."""
+def render(item: Declaration, about: About) -> list[str]:
+    """The declaration's header, then one line for each of its notes and members."""
+    header, *members = _declaration(item)
+    said = {"description": [about.description], "owner": [about.owner], "tags": about.tags}
+    notes = [_note(name, texts) for name, texts in said.items() if any(texts)]
+    for name, text in about.members:
+        starts = tuple(f"{kind}{quote_name(name)}{mark}" for kind in ("", "input ") for mark in (":", " ="))
+        members = [line + f" {_note('description', [text])}" * line.startswith(starts) for line in members]
+    return [header, *notes, *members]
+
+
+def _note(name: str, texts: Sequence[str]) -> str:
+    return f"@{name}({', '.join(json.dumps(text, ensure_ascii=False) for text in texts)})"
+
+
+def _declaration(item: Declaration) -> list[str]:
     if isinstance(item, Entity):
         return [f"entity {item.name}", *(f"{quote_name(key.name)}: {key.type}" for key in item.keys)]
     if isinstance(item, Source):
@@ -61,12 +85,12 @@ def _source(source: Source) -> list[str]:
     origins = {"kafka": source.topic, "iceberg": source.table}
     roles = {"@time": source.time, "@id": source.id, "@arrived": source.arrived}
     header = f"source {source.name}" + "".join(f" from {kind} {json.dumps(to)}" for kind, to in origins.items() if to)
-    return [header] + [
-        " ".join(
-            [f"{quote_name(column.name)}: {column.type}", *(role for role, on in roles.items() if on == column.name)]
-        )
+    marks = [*((on, role) for role, on in roles.items()), *((on, _note("path", [to])) for on, to in source.paths)]
+    columns = [
+        " ".join([f"{quote_name(column.name)}: {column.type}", *(mark for on, mark in marks if on == column.name)])
         for column in source.columns
     ]
+    return [header, *columns, *(f"{one.name} = {render_expr(one.expr)}" for one in source.computed)]
 
 
 def _view(view: View) -> list[str]:

@@ -7,14 +7,36 @@ from dataclasses import dataclass
 class Type:
     kind: str
     size: int = 0
+    """Of a vector."""
+    item: "Type | None" = None
+    """Of a list's items, or a map's keys. A map's values are counts."""
+    most: int = 0
+    """How many items a list or a map can have."""
 
     def __str__(self) -> str:
+        if self.item:
+            return f"list<{self.item}>" if self.kind == "list" else f"map<{self.item}, int>"
         return f"vector({self.size})" if self.kind == "vector" else self.kind
 
     @property
     def is_blob(self) -> bool:
         """Whether a value is too long for a 64-bit slot, which then holds a reference to its bytes."""
-        return self.kind in ("string", "vector")
+        return self.kind in ("string", "vector", "bytes")
+
+    @property
+    def usual_bytes(self) -> int:
+        """Roughly what a value takes in a column, for sizing batches."""
+        if self.item:
+            return 8 + min(self.most, 64) * (16 if self.kind == "list" else 24)
+        return 4 * self.size or (64 if self.is_blob else 8)
+
+
+def list_of(item: Type, most: int) -> Type:
+    return Type("list", item=item, most=most)
+
+
+def map_of(key: Type, most: int) -> Type:
+    return Type("map", item=key, most=most)
 
 
 BOOL = Type("bool")
@@ -24,6 +46,8 @@ STRING = Type("string")
 TIMESTAMP = Type("timestamp")
 NULL = Type("null")
 """The type of a bare `null`, until its place gives it another."""
+BYTES = Type("bytes")
+"""Of a table in a tile. No expression has it."""
 
 SCALARS = {type_.kind: type_ for type_ in (BOOL, INT, FLOAT, STRING, TIMESTAMP)}
 MAX_VECTOR_SIZE = 65_536
@@ -48,4 +72,5 @@ NUMBER = Family("a number", ("int", "float"))
 SCALAR = Family("a number, string, timestamp or bool", tuple(SCALARS))
 VECTOR = Family("a vector", ("vector",))
 ANY = Family("any value", (*SCALARS, "vector"))
+COLLECTION = Family("a list or a map", ("list", "map"))
 KEY = Family("a string, int, timestamp or bool", ("string", "int", "timestamp", "bool"))

@@ -8,6 +8,7 @@ from featurectl.settings import STATE_FOLDER
 
 _FILES = ("features.feat", "purchases.csv", "spine.csv")
 NEXT_STEPS = [
+    "featurectl test",
     "featurectl apply",
     "featurectl ingest purchases purchases.csv",
     "featurectl join checkout spine.csv --time asked_at -o training.csv",

@@ -9,7 +9,7 @@ from lark.visitors import Transformer_NonRecursive, v_args
 
 from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import Fault, File, Span
-from featurectl.dsl.syntax import Call, Expr, Literal, Name
+from featurectl.dsl.syntax import Call, Expr, Literal, Name, Notes
 
 _With = tuple[Name, tuple[tuple[Name, Name], ...]]
 
@@ -27,27 +27,34 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
     def _items(self, *items: Any) -> tuple[Any, ...]:
         return items
 
-    start = by_list = column_names = selections = rename = arguments = _items
+    start = by_list = column_names = selections = rename = arguments = parameters = _items
+    notes = strings = record = field = _items
 
     def name(self, token: Token) -> Name:
         return Name(str(token), span_of(self._file, token))
 
-    annotation = duration = name
+    duration = name
+
+    def annotation(self, token: Token, args: tuple[Literal, ...] | None, _last: Token | None) -> syntax.Annotation:
+        return syntax.Annotation(self.name(token), args or ())
 
     def quoted(self, token: Token) -> Name:
         return Name(token[1:-1], span_of(self._file, token))
 
-    def entity(self, name: Name, *keys: syntax.Column) -> syntax.Entity:
-        return syntax.Entity(name, keys)
+    def entity(self, name: Name, notes: Notes, *keys: syntax.Column) -> syntax.Entity:
+        return syntax.Entity(name, notes, keys)
 
-    def source(self, name: Name, origin: syntax.Origin | None, *columns: syntax.Column) -> syntax.Source:
-        return syntax.Source(name, origin, columns)
+    def source(
+        self, name: Name, origin: syntax.Origin | None, notes: Notes, *members: syntax.Column | syntax.Derived
+    ) -> syntax.Source:
+        columns = tuple(member for member in members if isinstance(member, syntax.Column))
+        return syntax.Source(name, origin, notes, columns, tuple(m for m in members if isinstance(m, syntax.Derived)))
 
     def origin(self, system: Name, address: Literal) -> syntax.Origin:
         return syntax.Origin(system, address)
 
-    def column(self, name: Name, type_: syntax.TypeName, *annotations: Name) -> syntax.Column:
-        return syntax.Column(name, type_, annotations)
+    def column(self, name: Name, type_: syntax.TypeName, notes: Notes) -> syntax.Column:
+        return syntax.Column(name, type_, notes)
 
     input = column
 
@@ -55,17 +62,28 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
         return syntax.TypeName(name, size)
 
     def view(
-        self, name: Name, source: Name, by: tuple[syntax.By, ...], inclusive: object, *features: syntax.Feature
+        self,
+        name: Name,
+        source: Name,
+        by: tuple[syntax.By, ...],
+        inclusive: object,
+        notes: Notes,
+        *features: syntax.Feature,
     ) -> syntax.View:
-        return syntax.View(name, source, by, features, inclusive is not None)
+        return syntax.View(name, source, by, features, inclusive is not None, notes)
 
     def by(self, entity: Name, columns: tuple[Name, ...] | None) -> syntax.By:
         return syntax.By(entity, columns)
 
     def feature(
-        self, name: Name, value: Expr, where: Expr | None, over: tuple[tuple[syntax.Window, ...], bool] | None
+        self,
+        name: Name,
+        value: Expr,
+        where: Expr | None,
+        over: tuple[tuple[syntax.Window, ...], bool] | None,
+        notes: Notes,
     ) -> syntax.Feature:
-        return syntax.Feature(name, value, where, *(over or ((), False)))
+        return syntax.Feature(name, value, where, *(over or ((), False)), notes)
 
     def one_window(self, window: syntax.Window) -> tuple[tuple[syntax.Window, ...], bool]:
         return (window,), False
@@ -76,7 +94,9 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
     def window(self, length: Name, step: Name | None) -> syntax.Window:
         return syntax.Window(length, step)
 
-    def service(self, name: Name, *items: syntax.Column | syntax.Use | syntax.Derived | _With) -> syntax.Service:
+    def service(
+        self, name: Name, notes: Notes, *items: syntax.Column | syntax.Use | syntax.Derived | _With
+    ) -> syntax.Service:
         merged: list[syntax.Column | syntax.Use | syntax.Derived] = []
         for item in items:
             if not isinstance(item, tuple):
@@ -86,7 +106,9 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
             else:
                 raise Fault(item[0].span, "`with` needs an alias", "write `use VIEW.* as ALIAS with KEY = COLUMN`")
         inputs = tuple(item for item in merged if isinstance(item, syntax.Column))
-        return syntax.Service(name, inputs, tuple(item for item in merged if not isinstance(item, syntax.Column)))
+        return syntax.Service(
+            name, inputs, tuple(item for item in merged if not isinstance(item, syntax.Column)), notes
+        )
 
     def use(self, selections: tuple[syntax.Selection, ...], alias: Name | None) -> syntax.Use:
         return syntax.Use(selections, alias)
@@ -100,8 +122,31 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
     def renames(self, keyword: Token, *renames: tuple[Name, Name]) -> _With:
         return self.name(keyword), renames
 
-    def derived(self, name: Name, value: Expr) -> syntax.Derived:
-        return syntax.Derived(name, value)
+    def derived(self, name: Name, value: Expr, notes: Notes) -> syntax.Derived:
+        return syntax.Derived(name, value, notes)
+
+    def test(self, title: Literal, *steps: syntax.Given | Literal | syntax.Expect) -> syntax.Test:
+        return syntax.Test(Name(str(title.value), title.span), steps)
+
+    def given(self, source: Name, *events: syntax.Record) -> syntax.Given:
+        return syntax.Given(source, events)
+
+    def instant(self, time: Literal) -> Literal:
+        return time
+
+    def expect(self, target: Name, request: syntax.Record | None, values: syntax.Record) -> syntax.Expect:
+        return syntax.Expect(target, request or (), values)
+
+    def request(self, *items: Any) -> syntax.Record:
+        return items[:-1]
+
+    def listed(self, first: Token, *items: Any) -> syntax.Listed:
+        return syntax.Listed(items[:-1], span_of(self._file, first).to(span_of(self._file, items[-1])), first == "{")
+
+    mapped = listed
+
+    def length(self, token: Token) -> syntax.Duration:
+        return syntax.Duration(str(token), span_of(self._file, token))
 
     def binary(self, left: Expr, operator: Token, right: Expr) -> Call:
         return Call(self.name(operator), (left, right), left.span.to(right.span))

@@ -46,7 +46,7 @@ class Diagnostic:
     message: str
     hint: str
 
-    def render(self) -> str:
+    def render(self, level: str = "error") -> str:
         span = self.span
         line = span.file.text.split("\n")[span.line - 1].replace("\t", " ")
         start = span.column - 1
@@ -55,7 +55,7 @@ class Diagnostic:
         underline = " " * _width(before) + "^" * max(1, _width(rest[: span.end - span.start]))
         gutter = " " * len(str(span.line))
         return (
-            f"error: {self.message}\n"
+            f"{level}: {self.message}\n"
             f"{gutter}--> {span}\n"
             f"{span.line} | {(before + rest).rstrip()}\n"
             f"{gutter} | {underline}\n"

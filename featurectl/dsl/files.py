@@ -2,6 +2,8 @@
 
 import codecs
 import os
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from featurectl.dsl.diagnostics import File
@@ -16,13 +18,25 @@ def find_files(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def read_files(root: Path) -> list[File]:
-    paths = find_files(root)
+def read_files(root: Path, only: Sequence[Path] = ()) -> list[File]:
+    """Those of the project, or else the named files and those in the named folders."""
+    paths = [found for path in only or [root] for found in (find_files(path) if path.is_dir() else [path])]
     if not paths:
-        raise NotFoundError(
-            f"there are no .feat files in {root}", "run `featurectl init` to start a project, or name one with `-C DIR`"
-        )
-    return [_read(path, path.relative_to(root).as_posix()) for path in paths]
+        hint = "run `featurectl init` to start a project, or name one with `-C DIR`"
+        raise NotFoundError(f"there are no .feat files in {only[0] if only else root}", hint)
+    return [_read(path, (path if only else path.relative_to(root)).as_posix()) for path in dict.fromkeys(paths)]
+
+
+def rewrite(path: Path, text: str) -> None:
+    """All at once, as UTF-8. The file keeps its permissions, its kind of line ending, and any link to it."""
+    path = path.resolve()
+    draft, ending = path.with_name(f".{path.name}.part"), "\r\n" if b"\r" in path.read_bytes() else "\n"
+    try:
+        draft.write_text(text, encoding="utf-8", newline=ending)
+        shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _read(path: Path, shown: str) -> File:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
-from lark import Lark, Token, UnexpectedToken
+from lark import Lark, Token, Tree, UnexpectedToken
 from lark.exceptions import VisitError
 from lark.lark import PostLex
 
@@ -18,12 +18,13 @@ from featurectl.errors import closest
 RESERVED = frozenset(
     ["and", "or", "not", "in", "is", "if", "then", "else", "null", "true", "false", "where", "over", "step", "as"]
 )
-_KINDS = ("entity", "source", "view", "service")
+_KINDS = ("entity", "source", "view", "service", "test")
 _SHAPES = {
     "entity": "entity NAME { COLUMN: TYPE }",
     "source": "source NAME { COLUMN: TYPE  COLUMN: timestamp @time }",
     "view": "view NAME from SOURCE by ENTITY { NAME = AGGREGATE(X) where CONDITION over 1h }",
     "service": "service NAME { input NAME: TYPE  use VIEW.*  NAME = EXPRESSION }",
+    "test": 'test "NAME" { given SOURCE { COLUMN = VALUE }  at "TIME"  expect SERVICE(KEY = VALUE) { NAME = VALUE } }',
 }
 _STRAYS = {
     '"': 'close the string with `"` on the same line',
@@ -54,9 +55,16 @@ class _KeepStrays(PostLex):
 
 
 @cache
-def _lark() -> Lark:
+def _lark(positions: bool = False) -> Lark:
     grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", postlex=_KeepStrays(), maybe_placeholders=True)
+    return Lark(
+        grammar,
+        parser="lalr",
+        lexer="basic",
+        postlex=_KeepStrays(),
+        maybe_placeholders=True,
+        propagate_positions=positions,
+    )
 
 
 def parse(file: File) -> Parsed:
@@ -69,13 +77,23 @@ def parse(file: File) -> Parsed:
     return parsed
 
 
+def with_positions(file: File) -> tuple[list[Token], Tree[Token]]:
+    """For the formatter: the tokens and the tree of a file that has no syntax error."""
+    return list(_lark(True).lex(file.text)), _lark(True).parse(file.text)
+
+
 def _split(tokens: list[Token]) -> list[list[Token]]:
-    """Cuts at each closing brace, and at each header, which shows where a closing brace was forgotten."""
+    """Cuts at each block's end, and at each header, which shows where a closing brace was forgotten."""
     pieces: list[list[Token]] = []
+    depth = 0
     for index, token in enumerate(tokens):
-        header = token in _KINDS and _is_header(tokens[index + 1 : index + 4])
-        if not pieces or pieces[-1][-1] == "}" or header:
+        after = tokens[index + 1 : index + 4]
+        header = [t.type for t in after[:2]] == ["STRING", "LBRACE"] if token == "test" else _is_header(after)
+        is_over = pieces and pieces[-1][-1] == "}" and (depth <= 0 or pieces[-1][0] != "test")
+        if not pieces or is_over or (token in _KINDS and header):
             pieces.append([])
+            depth = 0
+        depth += (token == "{") - (token == "}")
         pieces[-1].append(token)
     return pieces
 
@@ -105,7 +123,7 @@ def _parse_declaration(file: File, tokens: list[Token], into: list[Declaration])
         except UnexpectedToken as error:
             found.append(_describe(file, attempt, fed, error.expected))
             following = _next_statement(tokens, max(position + 1, position + fed - body))
-            if fed < body or following is None:
+            if fed < body or following is None or tokens[0] == "test":
                 return found
             position = following
             continue
@@ -135,7 +153,11 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
     token, previous = tokens[index], tokens[index - 1]
     if index == 0:
         match = closest(token, _KINDS)
-        hint = f"did you mean `{match}`?" if match else "a file holds `entity`, `source`, `view` and `service` blocks"
+        hint = (
+            f"did you mean `{match}`?"
+            if match
+            else "a file holds `entity`, `source`, `view`, `service` and `test` blocks"
+        )
         return Diagnostic(span_of(file, token), f"expected a declaration, found `{token}`", hint)
     if token.type == "STRAY":
         hint = _STRAYS.get(token, "remove it, or put the column name that holds it in backticks")
@@ -156,10 +178,14 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
 
 
 def _spell(expected: set[str]) -> str:
-    if "DURATION" in expected:
-        return "a duration such as `1h`"
     if {"NAME", "NUMBER"} <= expected:
         return "an expression"
+    if "DURATION" in expected:
+        return "a duration such as `1h`"
+    if {"STRING", "NUMBER"} <= expected:
+        return "a value"
+    if "GIVEN" in expected and "NAME" not in expected:
+        return "`given`, `at`, `expect` or `}`"
     if {"COMMA", "RSQB"} <= expected:
         return "`,` or `]`"
     choices = ["a name"] if "NAME" in expected else []

@@ -33,7 +33,31 @@ class Call:
     span: Span
 
 
-Expr = Name | Literal | FeatureRef | Call
+@dataclass(frozen=True)
+class Duration:
+    text: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A list of constants, or a map with its keys and values in turn."""
+
+    items: tuple["Literal | Listed", ...]
+    span: Span
+    is_map: bool = False
+
+
+Expr = Name | Literal | FeatureRef | Call | Duration | Listed
+
+
+@dataclass(frozen=True)
+class Annotation:
+    name: Name
+    args: tuple[Literal, ...]
+
+
+Notes = tuple[Annotation, ...]
 
 
 @dataclass(frozen=True)
@@ -46,12 +70,20 @@ class TypeName:
 class Column:
     name: Name
     type: TypeName
-    annotations: tuple[Name, ...] = ()
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class Derived:
+    name: Name
+    value: Expr
+    notes: Notes
 
 
 @dataclass(frozen=True)
 class Entity:
     name: Name
+    notes: Notes
     keys: tuple[Column, ...]
 
 
@@ -65,7 +97,9 @@ class Origin:
 class Source:
     name: Name
     origin: Origin | None
+    notes: Notes
     columns: tuple[Column, ...]
+    computed: tuple[Derived, ...]
 
 
 @dataclass(frozen=True)
@@ -87,6 +121,7 @@ class Feature:
     where: Expr | None
     windows: tuple[Window, ...]
     suffixed: bool
+    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -96,6 +131,7 @@ class View:
     by: tuple[By, ...]
     features: tuple[Feature, ...]
     inclusive: bool
+    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -112,16 +148,34 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Derived:
-    name: Name
-    value: Expr
-
-
-@dataclass(frozen=True)
 class Service:
     name: Name
     inputs: tuple[Column, ...]
     outputs: tuple[Use | Derived, ...]
+    notes: Notes = ()
 
 
-Declaration = Entity | Source | View | Service
+Record = tuple[tuple[Name | FeatureRef, Literal | Listed], ...]
+
+
+@dataclass(frozen=True)
+class Given:
+    source: Name
+    events: tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class Expect:
+    target: Name
+    request: Record
+    values: Record
+
+
+@dataclass(frozen=True)
+class Test:
+    name: Name
+    steps: tuple[Given | Literal | Expect, ...]
+    """A literal is the time of the expectations after it."""
+
+
+Declaration = Entity | Source | View | Service | Test

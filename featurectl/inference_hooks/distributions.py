@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurectl.kernels.collections import FUNCTIONS, is_collection
 from featurectl.kernels.columns import known_in, matrix_of, whole
 
 SCORE = "__score"
@@ -16,7 +17,7 @@ PROFILE_POINTS = 4_096
 @dataclass(frozen=True)
 class Distribution:
     kind: Literal["number", "category", "time"]
-    """A vector counts as its length. Of times only the nulls are counted, because they always move."""
+    """A vector, list or map counts as its length. Of times only the nulls are counted, because they always move."""
     rows: int
     nulls: int
     values: list[float] | list[str]
@@ -33,6 +34,8 @@ def distribution(
 ) -> Distribution:
     """Beyond `most` values, the rarest categories are left out, and numbers are rounded up to quantiles."""
     array = whole(column)
+    if is_collection(array.type):
+        return distribution(FUNCTIONS["length"](array), False, most)
     if pa.types.is_timestamp(array.type):
         return Distribution("time", len(array), array.null_count, [], [])
     if is_category or array.type in (pa.string(), pa.bool_()):

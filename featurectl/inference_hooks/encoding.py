@@ -17,10 +17,12 @@ from featurectl.compiler.plan import Column, Service
 from featurectl.compiler.types import BOOL, INT, STRING, Type
 from featurectl.errors import InputError, suggest
 from featurectl.inference_hooks.training import typed_columns
+from featurectl.kernels.collections import Parts, is_collection, parts_of
 from featurectl.kernels.columns import known_in, matrix_of
 
 Fill = float | str | None
 _NUMERIC = ("int", "float", "bool")
+_MOST_KEYS = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,34 @@ class Number:
     fill: float | None = None
     shift: float = 0
     scale: float = 1
+    keys: tuple[str | int | float | bool, ...] = ()
+    """Of a map: those whose counts go in."""
+
+    @property
+    def width(self) -> int:
+        return len(self.keys) if self.type.kind == "map" else self.type.size or self.type.most or 1
+
+    def floats(self, array: pa.Array) -> NDArray[Any]:
+        """With NaN for a null, and beyond the end of a list."""
+        if self.type.size:
+            return np.where(known_in(array)[:, None], matrix_of(array), np.nan)
+        if not self.type.item:
+            return _floats(array)
+        parts = parts_of(array)
+        if parts.counts is None:
+            return _padded(parts, _floats(parts.items), self.width, np.nan)
+        matrix = np.repeat(np.where(parts.known, 0.0, np.nan)[:, None], self.width + 1, 1)
+        places = pc.index_in(parts.items, pa.array(self.keys, parts.items.type)).fill_null(self.width)
+        matrix[parts.rows, places.to_numpy()] = _floats(parts.counts)
+        return matrix[:, :-1]
 
 
 @dataclass(frozen=True)
 class Category:
-    """It goes in as its place among `values`, counted from 1. Null and any other value are 0."""
+    """It goes in as its place among `values`, counted from 1. Null and any other value are 0.
+
+    A list takes a column for each item that it can have.
+    """
 
     name: str
     type: Type
@@ -46,10 +71,13 @@ class Category:
     def index(self) -> Any:
         import pandas as pd
 
-        return pd.Index(self.values, dtype=object if self.type == STRING else np.int64)
+        return pd.Index(self.values, dtype=object if STRING in (self.type, self.type.item) else np.int64)
 
     def codes(self, array: pa.Array) -> NDArray[np.int64]:
-        plain = array if self.type == STRING else array.cast(pa.int64()).fill_null(0)
+        if is_collection(array.type):
+            parts = parts_of(array)
+            return _padded(parts, self.codes(parts.items), self.type.most, 0)
+        plain = array if array.type == pa.string() else array.cast(pa.int64()).fill_null(0)
         found: NDArray[np.int64] = (self.index.get_indexer(plain.to_numpy(zero_copy_only=False)) + 1) * known_in(array)
         return found
 
@@ -69,12 +97,12 @@ class Encoding:
     @property
     def width(self) -> int:
         """Of the first matrix."""
-        return sum(number.type.size or 1 for number in self.numbers)
+        return sum(number.width for number in self.numbers)
 
     @property
     def sizes(self) -> list[int]:
-        """For each category, how many rows its embedding table needs."""
-        return [len(category.values) + 1 for category in self.categories]
+        """For each column of the second matrix, how many rows its embedding table needs."""
+        return [len(category.values) + 1 for category in self.categories for _ in range(category.type.most or 1)]
 
     def encode(self, columns: Mapping[str, pa.Array], rows: int) -> list[NDArray[Any]]:
         matrix, adjustment = self._matrix(columns, rows), self._adjustment
@@ -84,14 +112,14 @@ class Encoding:
                 matrix = (np.where(np.isnan(matrix), fill, matrix) - shift) / scale
             encoded: list[NDArray[Any]] = [matrix.astype(np.float32)]
         if self.categories:
-            encoded.append(np.stack([one.codes(columns[one.name]) for one in self.categories], axis=1))
+            encoded.append(np.column_stack([one.codes(columns[one.name]) for one in self.categories]))
         return encoded
 
     def _matrix(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[Any]:
         if not rows or not self.numbers:
             return np.zeros((rows, self.width))
-        if any(number.type.size for number in self.numbers):
-            return np.column_stack([_floats(columns[number.name], number.type) for number in self.numbers])
+        if any(number.type.size or number.type.item for number in self.numbers):
+            return np.column_stack([number.floats(columns[number.name]) for number in self.numbers])
         # One call for all columns, because a lone request would pay for each.
         arrays = [columns[n.name].cast(pa.int8()) if n.type.kind == "bool" else columns[n.name] for n in self.numbers]
         batch = pa.RecordBatch.from_arrays(arrays, [number.name for number in self.numbers])
@@ -100,13 +128,25 @@ class Encoding:
 
     @cached_property
     def _adjustment(self) -> NDArray[np.float64] | None:
-        each = [(n.fill, n.shift, n.scale) for n in self.numbers for _ in range(n.type.size or 1)]
+        each = [(n.fill, n.shift, n.scale) for n in self.numbers for _ in range(n.width)]
         return np.array(each, np.float64).T if set(each) - {(None, 0, 1)} else None
 
 
-def _floats(array: pa.Array, type_: Type) -> NDArray[Any]:
-    if type_.size:
-        return np.where(known_in(array)[:, None], matrix_of(array), np.nan)
+def _padded(parts: Parts, items: NDArray[Any], width: int, filler: float) -> NDArray[Any]:
+    matrix, rows = np.full((len(parts.known), width + 1), filler, items.dtype), parts.rows
+    matrix[rows, np.minimum(np.arange(len(rows)) - parts.bounds[rows], width)] = items
+    return matrix[:, :-1]
+
+
+def _items(array: pa.Array) -> pa.Array:
+    return parts_of(array).items if is_collection(array.type) else array
+
+
+def _distinct(array: pa.Array) -> tuple[Any, ...]:
+    return tuple(pc.unique(_items(array)).drop_null().sort().to_pylist())
+
+
+def _floats(array: pa.Array) -> NDArray[Any]:
     values: NDArray[Any] = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return values
 
@@ -142,12 +182,15 @@ def fit(
 ) -> Encoding:
     numbers, labelled = _chosen(service, names, categories), _chosen(service, categories)
     for column in numbers:
-        if column.type.kind not in (*_NUMERIC, "vector"):
+        if column.type.kind not in ("vector", "map") and (column.type.item or column.type).kind not in _NUMERIC:
             hint = "list a string under `categories`, and turn a time into a number in the service"
             raise InputError(f"column `{column.name}` is a {column.type}, not a number", hint)
     for column in labelled:
-        if column.type not in (STRING, INT, BOOL):
-            raise InputError(f"column `{column.name}` is a {column.type}", "a category is a string, an int or a bool")
+        if column.type.kind == "map" or (column.type.item or column.type) not in (STRING, INT, BOOL):
+            raise InputError(
+                f"column `{column.name}` is a {column.type}",
+                "a category is a string, an int, a bool, or a list of those",
+            )
     if not numbers and not labelled:
         hint = "name the model's columns with `fit_encoding`"
         raise InputError(f"service `{service.name}` has no numeric or boolean output", hint)
@@ -157,9 +200,7 @@ def fit(
     columns, _ = typed_columns(training, [*numbers, *labelled])
     return Encoding(
         tuple(_number(column, columns[column.name], fills.get(column.name), scale) for column in numbers),
-        tuple(
-            Category(c.name, c.type, tuple(pc.unique(columns[c.name]).drop_null().sort().to_pylist())) for c in labelled
-        ),
+        tuple(Category(c.name, c.type, _distinct(columns[c.name])) for c in labelled),
     )
 
 
@@ -167,11 +208,16 @@ def _number(column: Column, array: pa.Array, fill: Fill, scale: bool) -> Number:
     if not (fill is None or fill == "mean" or (isinstance(fill, Real) and math.isfinite(fill))):
         raise InputError(f"`fill` is {fill!r}", 'give a number, "mean", or None to keep nulls as NaN')
     mean = spread = 0.0
-    if not column.type.size and array.null_count < len(array):
+    keys = _distinct(array) if column.type.kind == "map" else ()
+    if len(keys) > _MOST_KEYS:
+        hint = f"a map may have {_MOST_KEYS:,}: read the counts that matter with `get`, in the service"
+        raise InputError(f"column `{column.name}` has {len(keys):,} keys, each of which would be an input", hint)
+    known = _items(array).drop_null()
+    if not column.type.size and column.type.kind != "map" and len(known):
         with np.errstate(all="ignore"):
-            values = _floats(array.drop_null(), column.type)
+            values = _floats(known)
             mean, spread = np.nan_to_num([values.mean(), values.std()], posinf=0, neginf=0).tolist()
     filled = None if fill is None else mean if fill == "mean" else float(fill)
     # A constant column's spread is rounding error, which must not be blown up.
     varies = scale and spread > 1e-12 * abs(mean)
-    return Number(column.name, column.type, filled, mean if scale else 0, spread if varies else 1)
+    return Number(column.name, column.type, filled, mean if scale else 0, spread if varies else 1, keys)

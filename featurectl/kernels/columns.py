@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurectl.compiler.types import BOOL, STRING, Type
+from featurectl.compiler.types import BOOL, Type
 from featurectl.errors import InputError
 
 Ints = NDArray[np.int64]
@@ -23,11 +23,20 @@ LENGTH_BITS = 24
 MAX_BLOB = (1 << LENGTH_BITS) - 1
 NO_HEAP: Bytes = np.zeros(0, np.uint8)
 TIME = pa.timestamp("us", "UTC")
-_ARROW = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "string": pa.string(), "timestamp": TIME}
+_ARROW = {
+    "bool": pa.bool_(),
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "string": pa.string(),
+    "timestamp": TIME,
+    "bytes": pa.binary(),
+}
 
 
 @cache
 def arrow_type(type_: Type) -> pa.DataType:
+    if type_.item:
+        return pa.list_(arrow_type(type_.item)) if type_.kind == "list" else pa.map_(arrow_type(type_.item), pa.int64())
     return pa.list_(pa.float32(), type_.size) if type_.kind == "vector" else _ARROW[type_.kind]
 
 
@@ -72,7 +81,7 @@ def to_slots(array: pa.Array, type_: Type, heap_start: int = 0) -> tuple[Ints, B
     """The column as slots, and the bytes that they refer to once those are put at `heap_start`."""
     if not type_.is_blob or not len(array):
         return raw_values(array.cast(pa.int64()) if type_ == BOOL else array, np.int64), NO_HEAP
-    if type_ == STRING:
+    if not type_.size:
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int32)[array.offset :][: len(array) + 1].astype(np.int64)
         heap = np.frombuffer(data or b"", np.uint8)
@@ -94,10 +103,10 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     starts, lengths = slots >> LENGTH_BITS, slots & MAX_BLOB
     views = pa.LargeListViewArray.from_arrays(starts, lengths, pa.array(heap))
     data = raw_values(pc.list_flatten(views), np.uint8)
-    if type_ == STRING:
+    if not type_.size:
         offsets = np.concatenate(([0], np.cumsum(lengths)))
         buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(data.copy())]
-        return pa.Array.from_buffers(pa.large_binary(), len(slots), buffers).cast(pa.string())
+        return pa.Array.from_buffers(pa.large_binary(), len(slots), buffers).cast(arrow_type(type_))
     matrix = np.zeros((len(slots), type_.size), np.float32)
     matrix[known] = data.view(np.float32).reshape(-1, type_.size)
     return vectors_from(matrix, known)

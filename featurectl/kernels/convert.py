@@ -194,4 +194,5 @@ _SHORTCUTS: dict[str, Callable[[pa.Array, Type], pa.Array | None]] = {
     "string": _strings,
     "timestamp": _times,
     "vector": _vectors,
+    **dict.fromkeys(("list", "map"), lambda array, type_: array if array.type == arrow_type(type_) else None),
 }

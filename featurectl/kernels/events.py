@@ -1,12 +1,14 @@
 """Sorted events, and what an aggregate reads from them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from featurectl.compiler.aggregates.contract import State
+from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.plan import Expr
+from featurectl.compiler.types import FLOAT
 from featurectl.kernels.columns import NO_HEAP, Bytes, Ints, flags, known_in, to_slots
 from featurectl.kernels.expressions import Scope, evaluate
 
@@ -25,8 +27,7 @@ class Bucket:
     columns: dict[str, pa.Array]
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     """For each event, an aggregate's argument as a slot, and a mark: SKIP, NULL or KNOWN."""
 
     values: Ints
@@ -34,9 +35,9 @@ class Inputs:
     heap: Bytes
 
 
-def inputs_of(bucket: Bucket, state: State, argument: Expr | None, where: Expr | None, heap_start: int = 0) -> Inputs:
-    scope = Scope(len(bucket.times), bucket.columns)
-    values, heap = bucket.times, NO_HEAP
+def marked(bucket: Bucket, state: State | Table, argument: Expr | None, where: Expr | None) -> tuple[pa.Array, Bytes]:
+    """Each event's argument, if there is one, and its mark."""
+    scope, array = Scope(len(bucket.times), bucket.columns), None
     marks = np.full(scope.rows, KNOWN, np.uint8)
     if argument:
         array = evaluate(argument, scope)
@@ -44,8 +45,13 @@ def inputs_of(bucket: Bucket, state: State, argument: Expr | None, where: Expr |
             marks[~known_in(array)] = NULL if state.keeps_nulls else SKIP
         if state.takes_floats:
             array = array.cast(pa.float64(), safe=False)
-        if state.value_slot is not None or not argument.type.is_blob:
-            values, heap = to_slots(array, argument.type, heap_start)
     if where:
         marks *= flags(evaluate(where, scope))
+    return array, marks
+
+
+def inputs_of(bucket: Bucket, state: State, argument: Expr | None, where: Expr | None, heap_start: int = 0) -> Inputs:
+    (array, marks), values, heap = marked(bucket, state, argument, where), bucket.times, NO_HEAP
+    if argument and (state.value_slot is not None or not argument.type.is_blob):
+        values, heap = to_slots(array, FLOAT if state.takes_floats else argument.type, heap_start)
     return Inputs(values, marks, heap)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from featurectl.compiler.plan import Expr, Service
 from featurectl.compiler.types import FLOAT
+from featurectl.kernels import collections
 from featurectl.kernels.columns import TIME, arrow_type, finite
 from featurectl.kernels.functions import FUNCTIONS
 
@@ -29,7 +30,9 @@ def evaluate(expr: Expr, scope: Scope) -> pa.Array:
         return pa.repeat(pa.scalar(expr.value, arrow_type(expr.type)), scope.rows)
     if expr.op == "now":
         return pa.repeat(pa.scalar(scope.now, TIME), scope.rows) if isinstance(scope.now, int) else scope.now
-    result = FUNCTIONS[expr.op](*(_argument(expr, index, scope) for index in range(len(expr.args))))
+    result = (collections.FUNCTIONS if expr.args[0].type.item else FUNCTIONS)[expr.op](
+        *(_argument(expr, index, scope) for index in range(len(expr.args)))
+    )
     return finite(result) if expr.type == FLOAT else result
 
 

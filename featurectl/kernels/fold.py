@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler.aggregates import AGGREGATES, form_of
-from featurectl.compiler.aggregates.contract import State
+from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.layout import START, Layout
 from featurectl.compiler.plan import Feature
-from featurectl.compiler.types import BOOL, INT_MIN, SCALARS
+from featurectl.compiler.types import ANY, BOOL, INT_MIN, SCALARS, Type
 from featurectl.kernels.columns import Bools, Ints, arrow_type, bitmap, from_slots
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.tables.stored import TableReader
 from featurectl.kernels.tiles import Tiles
 
 
@@ -21,8 +22,12 @@ class TileReader:
 
     def __init__(self, layout: Layout, features: Sequence[Feature]) -> None:
         self._types = [feature.type for feature in features]
+        self._tables: dict[int, TableReader] = {}
         # Columns that are just their slots are cut from one array per type, which is far quicker than making each.
-        self._plain = [None if t.is_blob or t == BOOL else arrow_type(t) for t in self._types]
+        self._plain = [
+            None if f.type.is_blob or f.type == BOOL or isinstance(form_of(f).state, Table) else arrow_type(f.type)
+            for f in features
+        ]
         self._plain_types = list({type_ for type_ in self._plain if type_})
         self._parents = [self._plain_types.index(type_) if type_ else -1 for type_ in self._plain]
         reads: dict[Kernel, list[list[int]]] = {}
@@ -30,6 +35,9 @@ class TileReader:
             form, window = form_of(feature), feature.window
             index, series = next(item for item in enumerate(layout.series) if feature.name in item[1].offsets)
             offset = series.offsets[feature.name]
+            if isinstance(form.state, Table):
+                self._tables[column] = TableReader(feature, index, series.width, offset)
+                continue
             stamp = START if form.state.time_slot is None else offset + form.state.time_slot
             length, step = (window.length, window.step) if window else (0, 0)
             reads.setdefault(_folder(form.state, form.finish), []).append(
@@ -49,6 +57,8 @@ class TileReader:
         return [
             parents[parent].slice(column * size, size)
             if parent >= 0
+            else self._tables[column].read(tiles.slots, tiles.first, tiles.count, tiles.heap, rows, time)
+            if column in self._tables
             else from_slots(
                 slots[column * size :][:size], known[column * size :][:size], self._types[column], tiles.heap
             )
@@ -58,8 +68,13 @@ class TileReader:
 
 def compile_all() -> None:
     for aggregate in AGGREGATES.values():
-        for form in (aggregate.form(type_) for type_ in SCALARS.values() if type_ in aggregate.accepts):
-            _folder(form.state, form.finish)
+        parameter = aggregate.parameter and aggregate.parameter.least
+        for type_ in [t for t in (*SCALARS.values(), Type("vector", 1)) if t in (aggregate.accepts or ANY)]:
+            form = aggregate.form(type_, parameter)
+            if isinstance(form.state, Table):
+                TableReader.compile(form)
+            else:
+                _folder(form.state, form.finish)
 
 
 @cache
@@ -85,7 +100,7 @@ def _folder(state: State, finish: Kernel) -> Kernel:
                     while tile >= oldest and load(slots, tile + stamp, (0,))[0] >= since:
                         merged = merge(load(slots, tile + offset, empty), merged)
                         tile -= width
-                    value, known[at] = finish(merged)
+                    value, known[at] = finish(merged, time)
                     store(out, at, (value,))
 
     return compile_kernel(fold, "int[] int[][] int[][] int[][] int[] int int[]! bool[]!", merge, finish)

@@ -10,11 +10,15 @@ import pyarrow as pa
 
 from featurectl.compiler.plan import Column
 from featurectl.errors import InputError, suggest
+from featurectl.kernels.collections import listed
 from featurectl.kernels.columns import whole
 from featurectl.kernels.convert import Raw
 
 
 class Frame(ABC):
+    is_sparse = False
+    """Rows may leave out the columns that are null."""
+
     def __init__(self, data: Any, names: Iterable[Any], rows: int) -> None:
         self.data = data
         self.names = list(names)
@@ -43,7 +47,9 @@ class Frame(ABC):
 
 
 class Records(Frame):
-    """A list of dicts. A dict may leave out the columns that are null."""
+    """A list of dicts."""
+
+    is_sparse = True
 
     def __init__(self, data: Iterable[Any], what: str) -> None:
         records = list(data)
@@ -56,7 +62,7 @@ class Records(Frame):
         return [record.get(name) for record in self.data]
 
     def extended(self, columns: pa.Table) -> Any:
-        return [{**record, **added} for record, added in zip(self.data, columns.to_pylist(), strict=True)]
+        return [{**record, **added} for record, added in zip(self.data, listed(columns), strict=True)]
 
 
 class _Columns(Frame):
@@ -79,7 +85,7 @@ class _Columns(Frame):
         return [self.data[name]] * self.rows if column is None else column
 
     def extended(self, columns: pa.Table) -> Any:
-        return {**self.data, **columns.to_pydict()}
+        return {**self.data, **{name: listed(columns[name]) for name in columns.column_names}}
 
 
 class _Arrow(Frame):
@@ -99,7 +105,8 @@ class _Pandas(Frame):
 
     def extended(self, columns: pa.Table) -> Any:
         pandas = sys.modules["pandas"]
-        added = columns.to_pandas(types_mapper={pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}.get)
+        nullable = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}
+        added = columns.to_pandas(types_mapper=nullable.get, maps_as_pydicts="lossy")
         # Joined by position: labels may repeat.
         joined = pandas.concat([self.data.reset_index(drop=True), added], axis=1)
         joined.index = self.data.index

@@ -33,7 +33,7 @@ def known_sweeper(state: State) -> Kernel:
 
     def sweep_known(
         values: Ints, marks: Bytes, times: Ints, bounds: Ints, events: Ints,
-        requests: Ints, groups: Ints, seen: Ints, starts: Ints, stops: Ints, tree: Ints, out: Ints,
+        requests: Ints, groups: Ints, seen: Ints, starts: Ints, stops: Ints, tree: Ints, out: Ints, given: int,
     ) -> None:  # fmt: skip
         key = arrived = leaves = -1
         for r in requests:
@@ -48,7 +48,8 @@ def known_sweeper(state: State) -> Kernel:
                 arrived += 1
                 node, following = leaves + event, leaves + events[arrived] if arrived < seen[r] else 0
                 if marks[event] != SKIP:
-                    store(tree, node * width, lift(load(values, event, like)[0], marks[event] == KNOWN, times[event]))
+                    one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event], given)
+                    store(tree, node * width, one)
                 # What this event shares with the next is left to the next, so events in order cost little.
                 while node > 1 and node >> 1 != following >> 1:
                     node, following = node >> 1, following >> 1
@@ -64,4 +65,4 @@ def known_sweeper(state: State) -> Kernel:
                 low, high = (low + 1) >> 1, high >> 1
             store(out, r * width, merge(older, newer))
 
-    return compile_kernel(sweep_known, f"int[] byte[] {'int[] ' * 8} int[]! int[]!", lift, merge)
+    return compile_kernel(sweep_known, f"int[] byte[] {'int[] ' * 8} int[]! int[]! int", lift, merge)

@@ -19,7 +19,9 @@ def sweeper(state: State) -> Kernel:
     lift, merge, empty = state.lift, state.merge, state.empty
     like = (0.0,) if state.takes_floats else (0,)
 
-    def sweep(values: Ints, marks: Bytes, times: Ints, starts: Ints, stops: Ints, out: Ints, stride: int) -> None:
+    def sweep(
+        values: Ints, marks: Bytes, times: Ints, starts: Ints, stops: Ints, out: Ints, stride: int, given: int
+    ) -> None:
         first = 0
         while first < len(starts):
             pivot = stops[first]
@@ -32,16 +34,18 @@ def sweeper(state: State) -> Kernel:
                 while event > starts[r]:
                     event -= 1
                     if marks[event] != SKIP:
-                        before = merge(lift(load(values, event, like)[0], marks[event] == KNOWN, times[event]), before)
+                        one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event], given)
+                        before = merge(one, before)
                 store(out, r * stride, before)
 
             after, event = empty, pivot
             for r in range(first + 1, end):
                 while event < stops[r]:
                     if marks[event] != SKIP:
-                        after = merge(after, lift(load(values, event, like)[0], marks[event] == KNOWN, times[event]))
+                        one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event], given)
+                        after = merge(after, one)
                     event += 1
                 store(out, r * stride, merge(load(out, r * stride, empty), after))
             first = end
 
-    return compile_kernel(sweep, "int[] byte[] int[] int[] int[] int[]! int", lift, merge)
+    return compile_kernel(sweep, "int[] byte[] int[] int[] int[] int[]! int int", lift, merge)

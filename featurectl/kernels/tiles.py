@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featurectl.compiler.aggregates.contract import State
+from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.layout import EVENTS, START, Layout, Series
 from featurectl.compiler.types import INT_MIN
 from featurectl.kernels.columns import NO_HEAP, Bytes, Ints
 from featurectl.kernels.events import KNOWN, SKIP, Bucket, inputs_of
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.tables.entries import entries_of
+from featurectl.kernels.tables.stored import fill_tables
 
 
 @dataclass(slots=True)
@@ -37,10 +39,15 @@ def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
         tiles[START :: series.width] = cut.starts
         tiles[EVENTS :: series.width] = np.bincount(cut.tiles)
         for part in series.parts:
-            inputs = inputs_of(bucket, part.state, part.argument, part.where, sum(map(len, heaps)))
-            heaps.append(inputs.heap)
-            fill = _filler(part.state)
-            fill(inputs.values, inputs.marks, bucket.times, cut.events, cut.tiles, tiles[part.offset :], series.width)
+            state, heap_start = part.state, sum(map(len, heaps))
+            if isinstance(state, Table):
+                entries = entries_of(bucket, state, part.argument, part.where)
+                tiles[part.offset :: series.width], heap = fill_tables(entries, cut.events, cut.tiles, heap_start)
+            else:
+                values, marks, heap = inputs_of(bucket, state, part.argument, part.where, heap_start)
+                out = tiles[part.offset :], series.width, state.parameter
+                _filler(state)(values, marks, bucket.times, cut.events, cut.tiles, *out)
+            heaps.append(heap)
         first.append(base + (np.cumsum(cut.counts) - cut.counts) * series.width)
         base += len(tiles)
     newest = bucket.times[bucket.bounds[1:] - 1]
@@ -99,13 +106,15 @@ def _filler(state: State) -> Kernel:
     lift, merge, empty = state.lift, state.merge, state.empty
     like = (0.0,) if state.takes_floats else (0,)
 
-    def fill(values: Ints, marks: Bytes, times: Ints, events: Ints, tiles: Ints, out: Ints, width: int) -> None:
+    def fill(
+        values: Ints, marks: Bytes, times: Ints, events: Ints, tiles: Ints, out: Ints, width: int, given: int
+    ) -> None:
         for at in range(0, len(out), width):
             store(out, at, empty)
         for kept in range(len(events)):
             event, at = events[kept], tiles[kept] * width
             if marks[event] != SKIP:
-                one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event])
+                one = lift(load(values, event, like)[0], marks[event] == KNOWN, times[event], given)
                 store(out, at, merge(load(out, at, empty), one))
 
-    return compile_kernel(fill, "int[] byte[] int[] int[] int[] int[]! int", lift, merge)
+    return compile_kernel(fill, "int[] byte[] int[] int[] int[] int[]! int int", lift, merge)

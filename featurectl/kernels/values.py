@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from featurectl.compiler import times
-from featurectl.compiler.types import INT_MAX, INT_MIN, STRING, Type
+from featurectl.compiler.types import INT, INT_MAX, INT_MIN, STRING, Type
 from featurectl.kernels.columns import MAX_BLOB
 
 NULL_WORDS = ("", "NA", "null", "NULL", "NaN", "nan")
@@ -156,6 +156,24 @@ def _vector(value: Any, type_: Type) -> list[float] | None:
     return floats if all(map(math.isfinite, floats)) else None
 
 
+def _collection(value: Any, type_: Type) -> list[Any]:
+    """As a training set has it in any frame or file. A map becomes its pairs."""
+    try:
+        items = json.loads(value) if isinstance(value, str) else value
+        if type_.item and type_.kind == "list" and isinstance(items, list | tuple | np.ndarray):
+            return [read_value(item, type_.item) for item in items]
+        if type_.item and type_.kind == "map":
+            pairs = (
+                items.items() if isinstance(items, dict) else (p.values() if isinstance(p, dict) else p for p in items)
+            )
+            read = [(read_value(key, type_.item), read_value(count, INT)) for key, count in pairs]
+            if not any(None in pair for pair in read):
+                return read
+    except (ValueError, TypeError, RecursionError, BadValue):
+        pass
+    raise BadValue(f"is not a {type_}")
+
+
 _READERS: dict[str, Callable[[Any, Type], Any]] = {
     "int": _int,
     "float": _float,
@@ -163,4 +181,6 @@ _READERS: dict[str, Callable[[Any, Type], Any]] = {
     "string": _string,
     "timestamp": _time,
     "vector": _vector,
+    "list": _collection,
+    "map": _collection,
 }

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
 
 from featurectl.compiler.aggregates import form_of
-from featurectl.compiler.aggregates.contract import Form, State
+from featurectl.compiler.aggregates.contract import Form, State, Table
 from featurectl.compiler.plan import Feature, Window
 from featurectl.kernels.columns import Bools, Bytes, Ints
 from featurectl.kernels.events import Bucket, inputs_of
@@ -14,6 +15,7 @@ from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.known import Arrivals, known_sweeper
 from featurectl.kernels.sorting import sort_groups
 from featurectl.kernels.sweep import sweeper
+from featurectl.kernels.tables.sweep import sweep_tables
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,16 @@ class WindowReader:
         seen[requests] = in_order
         self.arrivals = Arrivals(events, times, requests, seen)
 
-    def read(self, feature: Feature) -> Values:
+    def read(self, feature: Feature) -> Values | pa.Array:
+        """An Arrow array if the state is a table."""
         bucket, form, window = self._bucket, form_of(feature), feature.window
         if window not in self._starts:
             self._starts[window] = self._first_events(window) if window else bucket.bounds[self._groups]
         if feature.inclusive not in self._stops:
             self._stops[feature.inclusive] = self._first_events(Window(-feature.inclusive, 1))
         starts, stops, count = self._starts[window], self._stops[feature.inclusive], len(self._times)
+        if isinstance(form.state, Table):
+            return sweep_tables(bucket, feature, starts, stops, self.arrivals)
         inputs = inputs_of(bucket, form.state, feature.argument, feature.where)
         values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), inputs.heap)
         width, events = len(form.state.empty), (inputs.values, inputs.marks, bucket.times)
@@ -55,10 +60,12 @@ class WindowReader:
         if known := self.arrivals:
             tree = np.empty(2 * width * int(np.diff(bucket.bounds).max()), np.int64)
             requests = known.requests, self._groups, known.seen, starts, stops
-            known_sweeper(form.state)(*events, bucket.bounds, known.events, *requests, tree, states)
+            known_sweeper(form.state)(
+                *events, bucket.bounds, known.events, *requests, tree, states, form.state.parameter
+            )
         else:
-            sweeper(form.state)(*events, starts, stops, states, width)
-        _finisher(form.state, form.finish)(states, values.slots, values.known)
+            sweeper(form.state)(*events, starts, stops, states, width, form.state.parameter)
+        _finisher(form.state, form.finish)(states, self._times, values.slots, values.known)
         return values
 
     def _first_events(self, window: Window) -> Ints:
@@ -69,7 +76,7 @@ class WindowReader:
 
 def value_of_nothing(form: Form) -> tuple[int, bool]:
     """The slot that an empty window gives, and whether it is known."""
-    value, known = form.finish(form.state.empty)
+    value, known = form.finish(form.state.empty, 0)
     return int(np.array(value).view(np.int64)), known
 
 
@@ -91,9 +98,9 @@ def _seeker() -> Kernel:
 def _finisher(state: State, finish: Kernel) -> Kernel:
     empty = state.empty
 
-    def finish_all(states: Ints, slots: Ints, known: Bools) -> None:
+    def finish_all(states: Ints, times: Ints, slots: Ints, known: Bools) -> None:
         for r in range(len(slots)):
-            value, known[r] = finish(load(states, r * len(empty), empty))
+            value, known[r] = finish(load(states, r * len(empty), empty), times[r])
             store(slots, r, (value,))
 
-    return compile_kernel(finish_all, "int[] int[]! bool[]!", state.merge, finish)
+    return compile_kernel(finish_all, "int[] int[] int[]! bool[]!", state.merge, finish)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from featurectl.compiler.layout import SLOT_BYTES, Series, layout_of
-from featurectl.compiler.plan import Declaration, Plan, Service, View
+from featurectl.compiler.layout import Series, layout_of
+from featurectl.compiler.plan import Declaration, Feature, Plan, Service, View
 from featurectl.compiler.render import render
 from featurectl.compiler.times import SECOND, format_duration
+from featurectl.compiler.types import INT_MAX, STRING
 from featurectl.errors import NotFoundError, suggest
 from featurectl.streaming.flink.program import flink_program
 from featurectl.streaming.flink.tiles import tile_sql
@@ -21,14 +22,15 @@ def explain(plan: Plan, name: str) -> dict[str, Any]:
 
 
 def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
-    report: dict[str, Any] = {"kind": kind, "name": item.name, "definition": render(item)}
+    report: dict[str, Any] = {"kind": kind, "name": item.name, "definition": render(item, plan.about(item))}
     if isinstance(item, View):
         layout, sql = layout_of(item), tile_sql(item, plan.source(item.source))
         report |= {
             "version": item.version,
             "series": [_series(series) for series in layout.series],
-            "bytes_per_entity": {"one_event": layout.row_bytes(full=False), "most": layout.row_bytes(full=True)},
-            "variable_size": any(part.blob_slot for series in layout.series for part in series.parts),
+            "bytes_per_entity": {"one_event": layout.row_bytes(False, 1), "most": layout.row_bytes(True)},
+            "features": [_cost(feature, item) for feature in item.features],
+            "variable_size": any(f.type.is_blob or f.type.item == STRING for f in item.features),
             "expiry_seconds": layout.expiry and layout.expiry // SECOND,
             "flink_sql": [*sql.views, *sql.inserts],
             "flink_program": flink_program(plan, item),
@@ -42,11 +44,23 @@ def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
     return report
 
 
+def _cost(feature: Feature, view: View) -> dict[str, Any]:
+    """What its state adds to a row. Features that share a state pay for it once."""
+    [series] = [series for series in layout_of(view).series if feature.name in series.offsets]
+    parts = [part for part in series.parts if part.offset == series.offsets[feature.name]]
+    return {
+        "name": feature.name,
+        "type": str(feature.type),
+        "one_event": sum(part.bytes(1) for part in parts),
+        "most": series.most_tiles * sum(part.bytes(INT_MAX) for part in parts),
+    }
+
+
 def _series(series: Series) -> dict[str, Any]:
     return {
         "step": series.window and format_duration(series.window.step),
         "keeps": series.window and format_duration(series.window.length),
         "most_tiles": series.most_tiles,
-        "tile_bytes": series.width * SLOT_BYTES,
+        "tile_bytes": series.tile_bytes(INT_MAX),
         "features": sorted(series.offsets),
     }

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
 from pyiceberg.catalog.sql import IcebergTables, SqlCatalog
 from pyiceberg.exceptions import CommitFailedException, NoSuchTableError, TableAlreadyExistsError
 from pyiceberg.partitioning import PartitionField, PartitionSpec
@@ -50,7 +51,13 @@ class Logs:
         self._connected: tuple[object, SqlCatalog] | None = None
 
     def open(self, source: Source) -> Log:
-        table = self._checked(source)
+        return self._opened(self._checked(source), source)
+
+    def open_past(self, source: Source) -> Log:
+        """Under an earlier plan's declaration. A column that has been widened since reads as null in its floats."""
+        return self._opened(self._load(source), source)
+
+    def _opened(self, table: Table | None, source: Source) -> Log:
         if table is None:
             hint = "check the setting `catalog_url`, or run `featurectl apply` to start an empty log"
             raise StoreError(f"the catalog has no log for source `{source.name}`", hint)
@@ -73,6 +80,10 @@ class Logs:
                     return change(self._writable(source))
                 time.sleep(0.02 * attempt)
             return change(self._writable(source))
+
+    def rewriting(self, source: Source) -> FileLock:
+        """For whoever replaces files, which it reads and writes before it commits."""
+        return self._workspace.lock(f"files-{source.name}")
 
     def check(self, source: Source) -> None:
         """Refuses a declaration under which the events already in the log would be misread."""

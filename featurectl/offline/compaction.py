@@ -34,6 +34,13 @@ AFTER_PUSH = Policy(1 << 20, 50)
 
 def merge_small_files(logs: Logs, source: Source, policy: Policy) -> int:
     """Returns how many files fewer the log has. Writers are held up only while each merge commits."""
+    if not any(_groups(logs.open(source), policy)):
+        return 0
+    with logs.rewriting(source):
+        return _merge(logs, source, policy)
+
+
+def _merge(logs: Logs, source: Source, policy: Policy) -> int:
     log, saved = logs.open(source), 0
     for group in _groups(log, policy):
         tables = [read_file(log.path(file)) for file in group]

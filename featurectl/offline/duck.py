@@ -14,7 +14,7 @@ import duckdb
 import pyarrow as pa
 
 from featurectl.compiler import times
-from featurectl.compiler.types import INT, TIMESTAMP, Type
+from featurectl.compiler.types import FLOAT, INT, TIMESTAMP, Type
 from featurectl.errors import StoreError
 from featurectl.offline.log import ARRIVED, POSITION, Log, Range
 from featurectl.workspace import Workspace
@@ -51,17 +51,20 @@ class Duck:
         if not paths:
             return None
         conditions = within.conditions(log.source.time)
-        types = types_in(log)
+        names = dict.fromkeys([*names, *(name for name, _, _ in conditions)])
+        twins = {name: twin for name, twin in log.twins.items() if name in names and twin in log.field_ids}
+        types = types_in(log) | dict.fromkeys(twins.values(), FLOAT)
         fields = ", ".join(
             f"{log.field_ids[name]}: {{name: '{field(log, name)}', "
             f"type: '{_SQL_TYPES[types[name].kind]}', default_value: NULL}}"
-            for name in dict.fromkeys([*names, *(name for name, _, _ in conditions)])
+            for name in [*names, *twins.values()]
         )
         tests = [
             f"{field(log, name)} {operator} {_literal(bound, types[name])}" for name, operator, bound in conditions
         ]
         scan = self.parquet("log_files", paths, f", schema = MAP {{{fields}}}")
-        return f"(SELECT * FROM {scan} WHERE {' AND '.join(tests) or 'true'})"
+        either = ", ".join(f"coalesce({field(log, t)}, {field(log, n)}) AS {field(log, n)}" for n, t in twins.items())
+        return f"(SELECT *{f' REPLACE ({either})' * bool(twins)} FROM {scan} WHERE {' AND '.join(tests) or 'true'})"
 
     def fetch(self, query: str) -> pa.Table:
         return self._connection.sql(query).to_arrow_table()
@@ -79,7 +82,7 @@ class Duck:
 
 
 def rows_per_batch(types: Iterable[Type]) -> int:
-    return max(16, _BATCH_BYTES // sum(4 * type_.size or (64 if type_.is_blob else 8) for type_ in types))
+    return max(16, _BATCH_BYTES // sum(type_.usual_bytes for type_ in types))
 
 
 def field(log: Log, name: str) -> str:

@@ -16,10 +16,11 @@ from featurectl.compiler.plan import Plan, Source
 from featurectl.errors import InputError, closest
 from featurectl.kernels.columns import TIME
 from featurectl.kernels.convert import Problem, Raw
-from featurectl.kernels.frames import Frame, Records, frame_of
+from featurectl.kernels.frames import Frame, frame_of
 from featurectl.offline import gate
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import connect
+from featurectl.offline.fields import flattened, given_columns
 from featurectl.offline.log import Log
 from featurectl.offline.readers import open_reader
 from featurectl.offline.readers.base import BadRow, Reader
@@ -51,9 +52,9 @@ class FileOptions:
 def checked(plan: Plan, source: Source, events: Any) -> tuple[pa.Table, list[str]]:
     """The events of a push, typed, and any warnings. One bad event refuses them all."""
     what = f"the push to `{source.name}`"
-    frame = frame_of(events, what, source.columns)
+    frame = flattened(frame_of(events, what, given_columns(source)), source)
     warnings = []
-    if isinstance(frame, Records) or isinstance(events, Mapping):
+    if frame.is_sparse or isinstance(events, Mapping):
         warnings = _absent_columns(plan, source, frame.names, what)
         raw = declared_columns(frame, source)
     else:
@@ -146,11 +147,13 @@ def _validated(
     names = [column.name for column in source.columns]
     required = [name for name in names if name != source.time or options.time is None]
     seen: dict[str, None] = {}
-    for batch in reader.batches(names, required, {source.time: "; if the file has no times, give one with `--time`"}):
-        seen |= dict.fromkeys(batch.frame.names)
-        raw = declared_columns(batch.frame, source)
+    wanted, flat = [c.name for c in given_columns(source)], [n for n in required if n not in dict(source.paths)]
+    for batch in reader.batches(wanted, flat, {source.time: "; if the file has no times, give one with `--time`"}):
+        frame = flattened(batch.frame, source)
+        seen |= dict.fromkeys(frame.names)
+        raw = declared_columns(frame, source)
         if options.time is not None:
-            if source.time in batch.frame.names:
+            if source.time in frame.names:
                 raise InputError(f"{reader.path} has its own times, in `{source.time}`", "leave out `--time`")
             raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), batch.frame.rows)
         table, problems = gate.validate(source, raw, times.now())

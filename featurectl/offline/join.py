@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurectl.compiler.aggregates import form_of
+from featurectl.compiler.aggregates.contract import Table
 from featurectl.compiler.plan import Column, Feature, Plan, Service
 from featurectl.compiler.types import TIMESTAMP
 from featurectl.errors import InputError
 from featurectl.kernels.columns import Ints, from_slots, known_in, raw_values, whole
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.tables.results import empty_result
 from featurectl.kernels.windows import Values, WindowReader, value_of_nothing
 from featurectl.offline.buckets import read_buckets
 from featurectl.offline.duck import Duck
@@ -80,7 +82,7 @@ class Join:
         """Roughly what each spine row costs in memory while it is joined."""
         types = [feature.type for features in self._scans.values() for feature in features.values()]
         types += [output.expr.type for output in self._service.outputs if output.expr.op != "feature"]
-        return 32 + sum(9 + 8 * type_.size + 64 * type_.is_blob for type_ in types)
+        return 32 + sum(9 + 2 * (type_.usual_bytes - 8) for type_ in types)
 
     def __call__(self, duck: Duck, spine: dict[str, pa.Array], time: str, known: AsKnown | None = None) -> pa.Table:
         times = raw_values(spine[time], np.int64)
@@ -151,21 +153,22 @@ class _Result:
     """One feature's column, filled in as the buckets go by. Until then a row has the value of an empty window."""
 
     def __init__(self, feature: Feature, indexes: pa.Array) -> None:
-        slot, known = value_of_nothing(form_of(feature))
-        self._type = feature.type
+        form, self._type = form_of(feature), feature.type
+        self._arrays: list[pa.Array] = [empty_result(feature)] if isinstance(form.state, Table) else []
+        slot, known = (0, True) if self._arrays else value_of_nothing(form)
         self._slots = np.full(len(indexes), slot)
         self._known = known_in(indexes) & known
-        self._blobs: list[pa.Array] = []
 
-    def put(self, rows: Ints, values: Values) -> None:
-        slots = values.slots
-        if self._type.is_blob:
-            # The bucket's heap is about to go, so the values are copied out, and the slots number them instead.
-            slots = sum(map(len, self._blobs)) + np.arange(len(rows))
-            self._blobs.append(from_slots(values.slots, values.known, self._type, values.heap))
-        self._slots[rows], self._known[rows] = slots, values.known
+    def put(self, rows: Ints, values: Values | pa.Array) -> None:
+        if isinstance(values, Values) and not self._type.is_blob:
+            self._slots[rows], self._known[rows] = values.slots, values.known
+            return
+        # The bucket's heap is about to go, so the values are copied out, and the slots number them instead.
+        self._slots[rows], self._known[rows] = sum(map(len, self._arrays)) + np.arange(len(rows)), True
+        is_array = not isinstance(values, Values)
+        self._arrays.append(values if is_array else from_slots(values.slots, values.known, self._type, values.heap))
 
     def finish(self) -> pa.Array:
-        if self._blobs:
-            return pa.concat_arrays(self._blobs).take(pa.array(self._slots, mask=~self._known))
+        if self._arrays:
+            return pa.concat_arrays(self._arrays).take(pa.array(self._slots, mask=~self._known))
         return from_slots(self._slots, self._known, self._type)

@@ -15,7 +15,7 @@ from pyiceberg.table import Table, Transaction
 from pyiceberg.table.update.snapshot import ExpireSnapshots
 
 from featurectl.compiler.plan import Source
-from featurectl.compiler.types import INT_MIN
+from featurectl.compiler.types import FLOAT, INT, INT_MIN
 from featurectl.errors import ConflictError
 from featurectl.offline.datafiles import write_files
 from featurectl.offline.manifests import BoundedFile, data_files
@@ -31,6 +31,11 @@ _LOAD = "featurectl.load"
 _OFFSETS = "featurectl.offsets"
 _KEPT_MARKS = 1_000
 _KEPT_SNAPSHOTS = 10
+
+
+def float_twin(name: str) -> str:
+    """Iceberg cannot turn a long into a double. So a widened column has a second field, for its floats."""
+    return f"__float_{name}"
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Log:
         self.load = table.properties.get(_LOAD, "")
         """The mark of the latest append that did not come through the log's topic, and so was hidden from Flink."""
         self.field_ids = {field.name: field.field_id for field in table.schema().fields}
+        ints = {field.name for field in table.schema().fields if field.doc == str(INT)}
+        self.twins = {c.name: float_twin(c.name) for c in source.columns if c.type == FLOAT and c.name in ints}
 
     @property
     def events(self) -> int:
@@ -120,9 +127,12 @@ class Log:
         """Writes events, sorted by time, to files that are not yet part of the log."""
         return list(write_files(self._table, events, self.source.time, POSITION))
 
+    def _write_new(self, events: Iterable[pa.Table]) -> list[DataFile]:
+        return self.write(table.rename_columns(self.twins) for table in events)
+
     def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str]) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events."""
-        files, mark = self.write(events), secrets.token_hex(4)
+        files, mark = self._write_new(events), secrets.token_hex(4)
         properties = {_FILE + digest: f"{self.end} {end}" for digest in digests}
         if files:
             return self._commit(files, end, mark, properties | {_LOAD: mark}, {})
@@ -134,7 +144,7 @@ class Log:
     def archive(self, events: Iterable[pa.Table], end: int, topic_id: str, offsets: Mapping[int, int]) -> int:
         """Commits events, sorted by time, with the offsets of the log's topic that they reach. Returns how many."""
         reached = {_OFFSETS: json.dumps({topic_id: dict(offsets)})}
-        return self._commit(self.write(events), end, secrets.token_hex(4), reached, reached)
+        return self._commit(self._write_new(events), end, secrets.token_hex(4), reached, reached)
 
     def _commit(
         self, files: Sequence[DataFile], end: int, mark: str, properties: dict[str, str], summary: dict[str, str]
@@ -154,12 +164,21 @@ class Log:
         """Swaps files for others with the same events. False if another writer has replaced one of them already."""
         if not {file.data.file_path for file in old} <= {file.data.file_path for file in self.files(Range())}:
             return False
-        with self._transaction() as transaction, transaction.update_snapshot().overwrite() as snapshot:
-            for gone in old:
-                snapshot.delete_data_file(gone.data)
-            for file in new:
-                snapshot.append_data_file(file)
+        self._overwrite(old, new, {})
         return True
+
+    def rewrite(self, old: Sequence[BoundedFile], new: Sequence[DataFile]) -> None:
+        """Swaps files for others with fewer events. No earlier mark leads here, so all rows are then built anew."""
+        self._overwrite(old, new, dict.fromkeys((_APPENDS, _LOAD), secrets.token_hex(4)))
+
+    def _overwrite(self, old: Sequence[BoundedFile], new: Sequence[DataFile], properties: dict[str, str]) -> None:
+        with self._transaction() as transaction:
+            transaction.set_properties(properties)
+            with transaction.update_snapshot().overwrite() as snapshot:
+                for gone in old:
+                    snapshot.delete_data_file(gone.data)
+                for file in new:
+                    snapshot.append_data_file(file)
 
     def expire_snapshots(self, keep: int) -> int:
         """Each snapshot on record slows every later commit. No file is deleted, so open readers are unaffected."""

@@ -8,8 +8,8 @@ from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 
 from featurectl.compiler.plan import Column, Source
-from featurectl.compiler.types import INT, TIMESTAMP, Type
-from featurectl.offline.log import ARRIVED, POSITION, Log, Range
+from featurectl.compiler.types import FLOAT, INT, TIMESTAMP, Type
+from featurectl.offline.log import ARRIVED, POSITION, Log, Range, float_twin
 
 _TYPES: dict[str, iceberg.IcebergType] = {
     "bool": iceberg.BooleanType(),
@@ -24,7 +24,9 @@ def schema_of(source: Source) -> Schema:
     columns = (*source.columns, Column(ARRIVED, TIMESTAMP), Column(POSITION, INT))
     return Schema(
         *(
-            iceberg.NestedField(id_, column.name, _iceberg_type(column.type, len(columns) + id_), doc=str(column.type))
+            iceberg.NestedField(
+                id_, column.name, _iceberg_type(column.type, len(columns) + 2 * id_), doc=str(column.type)
+            )
             for id_, column in enumerate(columns, 1)
         )
     )
@@ -46,10 +48,16 @@ def conflict(table: Table, source: Source) -> str | None:
     for role, name in _changed_roles(table, source).items():
         was = table.properties[role]
         return f"its @{role.rpartition('.')[2]} column cannot change from {was or 'none'} to {name or 'none'}"
-    for column, field in _changed_columns(table, source).items():
-        if field and _is_written(table, source, field):
-            return f"its column `{column.name}` cannot change from {field.doc} to {column.type}"
+    fields = {field.name: field for field in table.schema().fields}
+    for column in source.columns:
+        for field in filter(None, (fields.get(float_twin(column.name)), fields.get(column.name))):
+            if field.doc != str(column.type) and not _widens(field, column) and _is_written(table, source, field):
+                return f"its column `{column.name}` cannot change from {field.doc} to {column.type}"
     return None
+
+
+def _widens(field: iceberg.NestedField, column: Column) -> bool:
+    return field.doc == str(INT) and column.type == FLOAT
 
 
 def adapt(table: Table, source: Source) -> None:
@@ -73,7 +81,11 @@ def _changed_roles(table: Table, source: Source) -> dict[str, str]:
 def _changed_columns(table: Table, source: Source) -> dict[Column, iceberg.NestedField | None]:
     """The columns that the table lacks or has with another type, each with the field that has its name."""
     fields = {field.name: field for field in table.schema().fields}
-    return {c: fields.get(c.name) for c in source.columns if c.name not in fields or fields[c.name].doc != str(c.type)}
+    stored = [
+        Column(float_twin(c.name), FLOAT) if c.name in fields and _widens(fields[c.name], c) else c
+        for c in source.columns
+    ]
+    return {c: fields.get(c.name) for c in stored if c.name not in fields or fields[c.name].doc != str(c.type)}
 
 
 def _is_written(table: Table, source: Source, field: iceberg.NestedField) -> bool:
@@ -84,4 +96,8 @@ def _is_written(table: Table, source: Source, field: iceberg.NestedField) -> boo
 def _iceberg_type(type_: Type, element_id: int) -> iceberg.IcebergType:
     if type_.kind == "vector":
         return iceberg.ListType(element_id, iceberg.FloatType(), element_required=False)
+    if type_.item and type_.kind == "list":
+        return iceberg.ListType(element_id, _TYPES[type_.item.kind], element_required=False)
+    if type_.item:
+        return iceberg.MapType(element_id, _TYPES[type_.item.kind], element_id + 1, _TYPES["int"], value_required=False)
     return _TYPES[type_.kind]

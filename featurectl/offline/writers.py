@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from featurectl.compiler import times
 from featurectl.errors import InputError
+from featurectl.kernels.collections import listed
 from featurectl.kernels.columns import finite, whole
 
 _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -69,7 +70,7 @@ def _write_json(table: pa.Table, sink: pa.NativeFile) -> None:
         if pa.types.is_floating(column.type):  # JSON has no NaN.
             table = table.set_column(index, table.field(index), finite(whole(column)))
     for batch in table.to_batches(20_000):
-        sink.write("".join(json.dumps(row, default=json_value) + "\n" for row in batch.to_pylist()).encode())
+        sink.write("".join(json.dumps(row, default=json_value) + "\n" for row in listed(batch)).encode())
 
 
 def _as_text(table: pa.Table) -> pa.Table:
@@ -78,6 +79,6 @@ def _as_text(table: pa.Table) -> pa.Table:
         type_ = column.type
         if not (pa.types.is_primitive(type_) or pa.types.is_decimal(type_) or pa.types.is_string(type_)):
             spell = partial(json.dumps, default=json_value) if pa.types.is_nested(type_) else json_value
-            texts = [None if value is None else spell(value) for value in column.to_pylist()]
+            texts = [None if value is None else spell(value) for value in listed(column)]
             table = table.set_column(index, table.field(index).name, pa.array(texts, pa.string()))
     return table

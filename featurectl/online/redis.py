@@ -69,6 +69,9 @@ class RedisStore:
             if keys:
                 self._send([(b"UNLINK", *keys)])
 
+    def scrub(self) -> str | None:
+        return f"The old rows, in any snapshot or append-only file of {self.name}, until Redis next rewrites it."
+
     def close(self) -> None:
         while self._idle:
             self._idle.pop().disconnect()

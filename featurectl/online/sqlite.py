@@ -59,6 +59,15 @@ class SqliteStore:
         with self._transaction("IMMEDIATE") as connection:
             connection.execute("DELETE FROM online_rows WHERE key >= ? AND key < ?", (prefix, following))
 
+    def scrub(self) -> str | None:
+        try:
+            connection = self._connections.get()
+            connection.execute("VACUUM")
+            is_busy = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        except sqlite3.Error:
+            is_busy = True
+        return f"The old rows, in the free pages of {self.name}, which was busy. Erase again." if is_busy else None
+
     def close(self) -> None:
         self._connections.close()
 

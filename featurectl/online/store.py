@@ -32,6 +32,9 @@ class OnlineStore(Protocol):
     def drop(self, prefix: bytes) -> None:
         """Deletes every key that starts with `prefix`."""
 
+    def scrub(self) -> str | None:
+        """Removes what deleted rows have left in the store's files, or else says where that may be."""
+
     def close(self) -> None: ...
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from featurectl.compiler.plan import Entity, Feature, Plan, Service, View
+from featurectl.compiler.plan import About, Entity, Feature, Plan, Service, View
 from featurectl.compiler.render import render_expr, render_feature
 from featurectl.compiler.types import Type
 from featurectl.registry import tables
@@ -28,10 +28,10 @@ def publish(connection: Connection, project: str, plan: Plan) -> None:
     known = select(tables.feast_projects.c.name).where(tables.feast_projects.c.project_id == project)
     if not connection.execute(known).first():
         _sync(connection, project, tables.feast_projects, "Project", [{"name": project}])
-    entities = {entity.name: _entities(entity) for entity in plan.entities}
+    entities = {entity.name: _entities(entity, plan.about(entity)) for entity in plan.entities}
     for table, message, specs in (
         (tables.feast_entities, "Entity", [spec for parts in entities.values() for spec in parts]),
-        (tables.feast_views, "FeatureView", [_view(view, entities) for view in plan.views]),
+        (tables.feast_views, "FeatureView", [_view(view, entities, plan.about(view)) for view in plan.views]),
         (tables.feast_services, "FeatureService", [_service(service, plan) for service in plan.services]),
     ):
         _sync(connection, project, table, message, [{**spec, "project": project} for spec in specs])
@@ -57,37 +57,51 @@ def _sync(connection: Connection, project: str, table: Table, message: str, spec
             connection.execute(table.delete().where(in_project, table.c.name == name))
 
 
-def _entities(entity: Entity) -> list[_Spec]:
+def _described(about: About, tags: dict[str, str]) -> _Spec:
+    """A tag `a=b` is Feast's `a`, with the value `b`."""
+    own = {name: value for name, _, value in (tag.partition("=") for tag in about.tags)}
+    return {"description": about.description, "owner": about.owner, "tags": own | tags | _OURS}
+
+
+def _value_type(type_: Type) -> str:
+    if type_.item:
+        return "MAP" if type_.kind == "map" else f"{_VALUE_TYPES[type_.item.kind]}_LIST"
+    return _VALUE_TYPES[type_.kind]
+
+
+def _entities(entity: Entity, about: About) -> list[_Spec]:
     """A Feast entity has one key, so an entity with several becomes one `ENTITY__KEY` for each."""
     return [
         {
             "name": entity.name if len(entity.keys) == 1 else f"{entity.name}__{key.name}",
             "join_key": key.name,
             "value_type": _VALUE_TYPES[key.type.kind],
-            "tags": _OURS,
+            **_described(about, {}),
         }
         for key in entity.keys
     ]
 
 
 def _field(name: str, type_: Type) -> _Spec:
-    return {"name": name, "value_type": _VALUE_TYPES[type_.kind], "vector_length": type_.size}
+    return {"name": name, "value_type": _value_type(type_), "vector_length": type_.size}
 
 
-def _feature(feature: Feature) -> _Spec:
-    return {**_field(feature.name, feature.type), "description": render_feature(feature)}
+def _feature(feature: Feature, about: About) -> _Spec:
+    said = dict(about.members).get(feature.name)
+    tags = {"definition": render_feature(feature)} if said else {}
+    return {**_field(feature.name, feature.type), "description": said or render_feature(feature), "tags": tags}
 
 
-def _view(view: View, entities: dict[str, list[_Spec]]) -> _Spec:
+def _view(view: View, entities: dict[str, list[_Spec]], about: About) -> _Spec:
     by_key = {spec["join_key"]: spec["name"] for entity in view.entities for spec in entities[entity]}
     return {
         "name": view.name,
         "entities": list(by_key.values()),
         "entity_columns": [_field(key.name, key.type) for key in view.keys],
-        "features": [_feature(feature) for feature in view.features],
+        "features": [_feature(feature, about) for feature in view.features],
         "online": True,
         "ttl": {},
-        "tags": {**_OURS, "source": view.source, "version": view.version},
+        **_described(about, {"source": view.source, "version": view.version}),
     }
 
 
@@ -105,10 +119,10 @@ def _service(service: Service, plan: Plan) -> _Spec:
                 {
                     "feature_view_name": view.name,
                     "feature_view_name_alias": "" if names == [view.name] else lookup.name,
-                    "feature_columns": [_feature(view.feature(name)) for name in selected],
+                    "feature_columns": [_feature(view.feature(name), plan.about(view)) for name in selected],
                     "join_key_map": {key.name: column for key, column in renames if key.name != column},
                 }
             )
     tags = {f"input.{column.name}": str(column.type) for column in service.inputs}
     tags |= {f"derived.{o.name}": render_expr(o.expr) for o in service.outputs if "__" not in o.name}
-    return {"name": service.name, "features": projections, "tags": {**_OURS, **tags}}
+    return {"name": service.name, "features": projections, **_described(plan.about(service), tags)}

@@ -13,7 +13,7 @@ import grpc
 import pyarrow as pa
 
 from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError
-from featurectl.serving import columns, protocol
+from featurectl.serving import arrays, columns, protocol
 
 _ERRORS = {code: kind for kind, (code, _) in protocol.CODES.items()}
 _ERRORS["CANCELLED"] = OverloadError  # gRPC itself drops a call so, when too many wait to be accepted.
@@ -224,19 +224,19 @@ def _push_request(source: str, events: Any) -> Any:
 
 def _features(reply: bytes) -> pa.Table:
     message = protocol.LookupResponse.FromString(reply)
-    return columns.read_table(message.features, message.rows)
+    return arrays.read_table(message.features, message.rows)
 
 
 def _lookup(reply: bytes) -> Lookup:
     message = protocol.LookupResponse.FromString(reply)
-    features, freshness = (columns.read_table(part, message.rows) for part in (message.features, message.freshness))
-    statuses = [columns.strings(protocol.STATUSES[code] for code in column.statuses) for column in message.features]
+    features, freshness = (arrays.read_table(part, message.rows) for part in (message.features, message.freshness))
+    statuses = [arrays.strings(protocol.STATUSES[code] for code in column.statuses) for column in message.features]
     return Lookup(features, pa.Table.from_arrays(statuses, features.column_names), freshness, message.plan_version)
 
 
 def _scores(reply: bytes) -> pa.Table:
     message = protocol.ScoreResponse.FromString(reply)
-    return columns.read_table(message.columns, message.rows)
+    return arrays.read_table(message.columns, message.rows)
 
 
 def _pushed(reply: bytes) -> Pushed:

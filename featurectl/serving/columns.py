@@ -1,4 +1,4 @@
-"""Moves values into and out of the protocol's columns. Arrow's own conversions are avoided: they import pandas."""
+"""Moves Python's values into and out of a request's columns."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,10 +12,8 @@ import pyarrow as pa
 
 from featurectl.errors import InputError
 
-INT, FLOAT, STRING, BOOL, TIMESTAMP, VECTOR = range(1, 7)
-_FIELDS = {INT: "ints", FLOAT: "floats", STRING: "strings", BOOL: "bools", TIMESTAMP: "ints", VECTOR: "vectors"}
-_FIXED = {INT: pa.int64(), FLOAT: pa.float64(), TIMESTAMP: pa.timestamp("us", "UTC")}
-_FIXED_CODES = {type_.id: code for code, type_ in _FIXED.items()}
+INT, FLOAT, STRING, BOOL, TIMESTAMP, VECTOR, LIST, MAP = range(1, 9)
+FIELDS = {INT: "ints", FLOAT: "floats", STRING: "strings", BOOL: "bools", TIMESTAMP: "ints", VECTOR: "vectors"}
 _PYTHON: dict[type, tuple[int, Any]] = {int: (INT, 0), float: (FLOAT, 0.0), str: (STRING, ""), bool: (BOOL, False)}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -76,7 +74,7 @@ def _fields(values: list[Any]) -> dict[str, Any]:
         code, zero = _PYTHON[kind]
         filled = [zero if value is None else value for value in values] if nulls else values
         if code != INT or -(2**63) <= min(filled) <= max(filled) < 2**63:
-            return {"type": code, _FIELDS[code]: filled, "nulls": nulls}
+            return {"type": code, FIELDS[code]: filled, "nulls": nulls}
     # A mixed column goes as text, which the server reads as it would a file's.
     texts = ["" if v is None else str(int(v) if type(v) is float and v.is_integer() else v) for v in values]
     return {"type": STRING, "strings": texts, "nulls": nulls}
@@ -120,8 +118,8 @@ def read_request(columns: Iterable[Any]) -> dict[str, Any]:
 
 
 def _values(column: Any) -> list[Any]:
-    filled = [name for name in dict.fromkeys(_FIELDS.values()) if len(getattr(column, name))]
-    field = _FIELDS.get(column.type) or (filled or ["ints"])[0]
+    filled = [name for name in dict.fromkeys(FIELDS.values()) if len(getattr(column, name))]
+    field = FIELDS.get(column.type) or (filled or ["ints"])[0]
     if filled not in ([], [field]):
         raise _malformed(column, f"has values in {' and '.join(filled)}, where only {field} may have them")
     values: list[Any] = getattr(column, field)[:]
@@ -139,90 +137,3 @@ def _values(column: Any) -> list[Any]:
 
 def _malformed(column: Any, fault: str) -> InputError:
     return InputError(f"column `{column.name}` {fault}", "features.proto describes a column")
-
-
-def write_arrays(columns: Any, arrays: Mapping[str, pa.Array], statuses: Sequence[Any] = ()) -> None:
-    # A view's numbers are all slices of one buffer, which is prepared once.
-    prepared: dict[tuple[int, int], tuple[bytes, bytes]] = {}
-    for name, array in arrays.items():
-        code, size = _FIXED_CODES.get(array.type.id), len(array)
-        if not code or not size:
-            _write_other(columns.add(name=name, type=code), array)
-            continue
-        (known, data), start = array.buffers(), array.offset
-        key = data.address, known.address if known else 0
-        if key not in prepared or len(prepared[key][0]) < (start + size) * 8:
-            prepared[key] = _zeroed(known, data)
-        values, nulls = prepared[key]
-        nulls = nulls[start : start + size]
-        column = columns.add(name=name, type=code, nulls=nulls if 1 in nulls else b"")
-        setattr(column, _FIELDS[code], values[start * 8 : (start + size) * 8])
-    for column, codes in zip(columns, statuses, strict=False):
-        column.statuses = codes.tobytes()
-
-
-def _zeroed(known: pa.Buffer | None, data: pa.Buffer) -> tuple[bytes, bytes]:
-    """The values, with zero in place of whatever stands under a null, and a byte for each that is 1 if it is null."""
-    if known is None:
-        return data.to_pybytes(), b""
-    size = min(data.size // 8, known.size * 8)
-    flags = _bits(known, 0, size)
-    return (np.frombuffer(data, np.int64, size) * flags).tobytes(), (flags ^ 1).tobytes()
-
-
-def _write_other(column: Any, array: pa.Array) -> None:
-    buffers, start, size, known = array.buffers(), array.offset, len(array), None
-    if array.null_count:
-        known = _bits(buffers[0], start, size)
-        column.nulls = (known ^ 1).tobytes()
-    if column.type:
-        return
-    if array.type == pa.bool_():
-        code, values = BOOL, _bits(buffers[1], start, size)
-    elif array.type == pa.string():
-        column.type = STRING
-        column.strings.extend([text or "" for text in array.to_pylist()])
-        return
-    else:
-        code, width = VECTOR, array.type.list_size
-        flat = array.values.slice(start * width, size * width)
-        values = np.frombuffer(flat.buffers()[1] or b"", np.int32, len(flat), flat.offset * 4).reshape(size, width).T
-        column.vector_size = width
-    column.type = code
-    # Floats are handled as their bits, so that whatever stands under a null becomes zero.
-    setattr(column, _FIELDS[code], (values if known is None else values * known).T.tobytes())
-
-
-def _bits(buffer: pa.Buffer | None, start: int, size: int) -> Any:
-    packed = np.frombuffer(buffer or b"", np.uint8)[start // 8 : (start + size + 7) // 8]
-    return np.unpackbits(packed, bitorder="little")[start % 8 :][:size]
-
-
-def read_table(columns: Sequence[Any], rows: int) -> pa.Table:
-    return pa.Table.from_arrays([_read_array(column, rows) for column in columns], [column.name for column in columns])
-
-
-def _read_array(column: Any, rows: int) -> pa.Array:
-    nulls, code = column.nulls, column.type
-    known = _bitmap(np.frombuffer(nulls, np.uint8) ^ 1) if nulls else None
-    if code in _FIXED:
-        return pa.Array.from_buffers(_FIXED[code], rows, [known, pa.py_buffer(getattr(column, _FIELDS[code]))])
-    if code == BOOL:
-        return pa.Array.from_buffers(pa.bool_(), rows, [known, _bitmap(np.frombuffer(column.bools, np.uint8))])
-    if code == STRING:
-        return strings(column.strings, known)
-    size = column.vector_size
-    numbers = pa.Array.from_buffers(pa.float32(), rows * size, [None, pa.py_buffer(column.vectors)])
-    return pa.Array.from_buffers(pa.list_(pa.float32(), size), rows, [known], children=[numbers])
-
-
-def strings(texts: Iterable[str], known: pa.Buffer | None = None) -> pa.Array:
-    encoded = list(map(str.encode, texts))
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.Array.from_buffers(
-        pa.string(), len(encoded), [known, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    )
-
-
-def _bitmap(flags: Any) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))

@@ -19,6 +19,7 @@ from featurectl.kernels.frames import frame_of
 from featurectl.lifecycle import upkeep
 from featurectl.lifecycle.lookups import Lookups, Selection
 from featurectl.lifecycle.project import Project
+from featurectl.offline.fields import given_columns
 from featurectl.offline.intake import Ingested
 from featurectl.online.answer import Answer
 from featurectl.registry.keys import ApiKey, ApiKeys
@@ -109,7 +110,10 @@ class Desk:
     ) -> _Reply:
         """A lookup for a call that has been allowed."""
         self._reads.check_room()
-        width = sum(8 + 4 * output.expr.type.size for output in service.outputs)
+        width = sum(
+            8 + output.expr.type.usual_bytes * bool(output.expr.type.size or output.expr.type.item)
+            for output in service.outputs
+        )
         rows = self._admit(call, request, "the request", service.request, width)
 
         def look_up(given: Any) -> Answer:
@@ -148,7 +152,7 @@ class Desk:
         self._pushes.check_room()
         declared = self.project.registry.recent().plan.source(source)
         call.subject, events = source, events or []
-        rows = self._admit(call, events, "the push", declared.columns, 0)
+        rows = self._admit(call, events, "the push", given_columns(declared), 0)
 
         def work() -> Ingested:
             if not (declared.topic and self.project.workspace.settings.kafka_servers):

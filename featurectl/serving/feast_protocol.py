@@ -1,5 +1,6 @@
 """Feast's requests and responses, in terms of a plan's."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,8 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Column, Expr, Lookup, Output, Plan, Service
 from featurectl.compiler.types import INT_MIN, TIMESTAMP, Type
 from featurectl.errors import InputError
-from featurectl.kernels.columns import known_in
+from featurectl.kernels.collections import listed
+from featurectl.kernels.columns import TIME, known_in
 from featurectl.kernels.convert import convert
 from featurectl.online.answer import UNSEEN, Answer
 
@@ -125,7 +127,9 @@ def results(answer: Answer, request: Mapping[str, Any], full_names: bool) -> lis
 def _plain(array: pa.Array) -> list[Any]:
     if pa.types.is_timestamp(array.type):
         return [micros and micros // times.SECOND for micros in array.cast(pa.int64()).to_pylist()]
-    return list(array.to_pylist())
+    if array.type == pa.list_(TIME):
+        return [row and [micros // times.SECOND for micros in row] for row in listed(array.cast(pa.list_(pa.int64())))]
+    return listed(array)
 
 
 def as_json(found: Sequence[Result]) -> dict[str, Any]:
@@ -160,14 +164,27 @@ def as_message(found: Sequence[Result], kind: Any) -> Any:
             ).SerializeToString()
         vector.MergeFromString(stamps[id(result.seconds)])
         vector.statuses.extend(result.statuses)
-        add, field = vector.values.add, _FIELDS.get(result.type.kind, "string_val")
+        add, type_ = vector.values.add, result.type
+        field = _FIELDS.get((type_.item or type_).kind, "string_val")
         for value in result.values:
             added = add()
-            if value is not None and result.type.size:
-                added.float_list_val.val.extend(value)
+            if value is not None and (type_.size or type_.item):
+                _fill(added, "float_val" if type_.size else field, value)
             elif value is not None:
                 setattr(added, field, value)
     return response
+
+
+def _fill(value: Any, field: str, items: list[Any] | dict[Any, int]) -> None:
+    """Feast's maps have text for keys, as JSON's do."""
+    if isinstance(items, list):
+        held = getattr(value, field.replace("_val", "_list_val"))
+        held.SetInParent()
+        held.val.extend(items)
+        return
+    value.map_val.SetInParent()
+    for key, count in items.items():
+        value.map_val.val[key if isinstance(key, str) else json.dumps(key)].int64_val = count
 
 
 def python_value(value: Any) -> Any:

@@ -15,7 +15,7 @@ from featurectl.inference_hooks.oip import tensors
 from featurectl.inference_hooks.scoring import Scored
 from featurectl.online.answer import Answer
 from featurectl.registry import feast_protos
-from featurectl.serving import access, columns, feast_protocol, oip_routes, protocol, scores
+from featurectl.serving import access, arrays, columns, feast_protocol, oip_routes, protocol, scores
 from featurectl.serving.desk import Call, Desk, secret_of
 
 _FEAST = "feast.serving.ServingService"
@@ -26,9 +26,9 @@ _Route = Callable[[Desk, Call, Any], Awaitable[bytes]]
 async def _lookup(desk: Desk, call: Call, message: Any) -> bytes:
     def reply(answer: Answer) -> bytes:
         response = protocol.LookupResponse(rows=answer.rows, plan_version=answer.plan_version)
-        columns.write_arrays(response.features, answer.features(), answer.statuses() if message.details else ())
+        arrays.write_arrays(response.features, answer.features(), answer.statuses() if message.details else ())
         if message.details:
-            columns.write_arrays(response.freshness, answer.freshness())
+            arrays.write_arrays(response.freshness, answer.freshness())
         return bytes(response.SerializeToString())
 
     request: Any = columns.read_request(message.columns) or []
@@ -44,7 +44,7 @@ async def _push(desk: Desk, call: Call, message: Any) -> bytes:
 async def _score(desk: Desk, call: Call, message: Any) -> bytes:
     def reply(scored: Scored) -> bytes:
         response = protocol.ScoreResponse(rows=scored.given.rows)
-        columns.write_arrays(response.columns, scored.arrays(message.details))
+        arrays.write_arrays(response.columns, scored.arrays(message.details))
         return bytes(response.SerializeToString())
 
     request: Any = columns.read_request(message.columns) or []

@@ -19,6 +19,7 @@ from starlette.exceptions import HTTPException
 
 from featurectl.errors import FeaturectlError, InputError
 from featurectl.inference_hooks.scoring import Scored
+from featurectl.kernels.collections import listed
 from featurectl.online.answer import Answer
 from featurectl.serving import access, feast_protocol, metrics, oip_routes, protocol, scores
 from featurectl.serving import http_models as models
@@ -148,7 +149,7 @@ def _reply(answer: Answer, body: models.LookupRequest) -> Response:
 def _lists(arrays: Mapping[str, pa.Array]) -> dict[str, list[Any]]:
     # NumPy makes Python numbers several times as fast as Arrow does.
     return {
-        name: column.to_numpy().tolist() if column.type in _NUMBERS and not column.null_count else column.to_pylist()
+        name: column.to_numpy().tolist() if column.type in _NUMBERS and not column.null_count else listed(column)
         for name, column in arrays.items()
     }
 

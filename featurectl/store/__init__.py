@@ -7,7 +7,7 @@ PyIceberg or DuckDB.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -19,9 +19,11 @@ from featurectl.store.monitoring import MonitoringMethods
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from featurectl.lifecycle.erasure import Erased
     from featurectl.lifecycle.garbage import Collected
     from featurectl.lifecycle.materialize import Materialized
     from featurectl.lifecycle.status import Status
+    from featurectl.lifecycle.testing import Outcome
     from featurectl.lifecycle.upkeep import Compacted
     from featurectl.offline.intake import Ingested
     from featurectl.offline.training import Joined, TrainingSets
@@ -140,6 +142,19 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         if source:
             return upkeep.compact(self._project, [plan.source(source)], waited)
         return [*upkeep.compact(self._project, plan.sources, waited), *tidy(self._project, waited)]
+
+    def erase(self, entity: str, key: Mapping[str, Any], *, on_build: Callable[[str], None] = _silent) -> Erased:
+        """Removes one entity's events and logged requests for good, and rebuilds every view of their sources."""
+        from featurectl.inference_hooks.erasure import erase
+
+        self._stop_running()  # Its buffer may hold some of them.
+        return erase(self._project, entity, key, on_build)
+
+    def test(self, *names: str) -> list[Outcome]:
+        """Runs the `test` blocks of the files, or those with one of `names` in their title. It touches no data."""
+        from featurectl.lifecycle.testing import run_tests
+
+        return list(run_tests(self._project.workspace.root, names))
 
     def gc(self) -> Collected:
         """Removes the generations, Flink jobs and topics that the applied plan does not use."""

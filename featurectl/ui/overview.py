@@ -14,6 +14,7 @@ from featurectl.inference_hooks.monitoring.drift import drift
 from featurectl.inference_hooks.monitoring.monitor import MAX_LAG
 from featurectl.inference_hooks.monitoring.skew import skew
 from featurectl.inference_hooks.monitoring.stored import period
+from featurectl.kernels.collections import listed
 from featurectl.kernels.convert import read_time
 from featurectl.lifecycle import models
 from featurectl.lifecycle.lookups import Lookups
@@ -34,7 +35,7 @@ class Overview:
     def __call__(self, query: Mapping[str, str]) -> dict[str, Any]:
         """In `query`, a request's column `c` is `key.c`."""
         project = self._project
-        applied, listed = project.applied(), models.listing(project)
+        applied, versions = project.applied(), models.listing(project)
         plan, since = applied.plan, query.get("since") or "1d"
         service = plan.service(query["service"]) if "service" in query else next(iter(plan.services), None)
         request = {name.removeprefix("key."): value for name, value in query.items() if name.startswith("key.")}
@@ -46,9 +47,9 @@ class Overview:
             "since": since,
             "request": request,
             "at": query.get("at", ""),
-            "lineage": lineage(plan, listed),
-            "definitions": {key: render(declaration) for key, declaration in plan.declarations.items()},
-            "models": listed,
+            "lineage": lineage(plan, versions),
+            "definitions": {key: render(item, plan.about(item)) for key, item in plan.declarations.items()},
+            "models": versions,
             "freshness": _or_why(self._freshness),
             "entity": _or_why(lambda: self._entity(service, request, query.get("at")))
             if service and "at" in query
@@ -56,7 +57,7 @@ class Overview:
         }
         if service is None:
             return shown
-        names = dict.fromkeys(one.model.name for one in listed if one.role and one.model.service == service.name)
+        names = dict.fromkeys(one.model.name for one in versions if one.role and one.model.service == service.name)
         with self._lock:
             key = applied.version, service.name, since, *names
             reports = self._reports.get(key) or {
@@ -89,7 +90,7 @@ class Overview:
         answer = self._lookups.answer(service.name, request, read_time(at, "`at`") if at else None)
         newest = {name: value_text(column[0].as_py()) for name, column in answer.freshness().items()}
         return [("feature", "value", "newest event behind it")] + [
-            (name, value_text(column[0].as_py()), newest[reading].replace("null", "none") if reading else "")
+            (name, value_text(listed(column)[0]), newest[reading].replace("null", "none") if reading else "")
             for (name, column), reading in zip(answer.features().items(), answer.readings(), strict=True)
         ]
 

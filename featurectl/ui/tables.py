@@ -62,7 +62,7 @@ def miss_table(report: DriftReport) -> Rows:
 def value_text(value: Any, most: int = 200) -> str:
     if isinstance(value, datetime):
         return times.format_time(times.to_micros(value))
-    text = f"{value:.12g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+    text = f"{value:.12g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False, default=value_text)
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 

@@ -8,7 +8,7 @@ from featurectl.offline import duck
 from tests import oracle
 from tests.conftest import SOURCE, at, definitions, event, run, values
 from tests.monitoring.conftest import now
-from tests.scenarios import Scenario, as_records, as_spine, instant
+from tests.scenarios import WINDOWS, Scenario, as_records, as_spine, instant
 
 
 def with_arrival(text):
@@ -19,6 +19,8 @@ def with_arrival(text):
 def test_with_late_events_it_agrees_with_the_oracle(seed, applied, monkeypatch):
     scenario = Scenario(f"known {seed}", events=250)
     pick = scenario.random
+    if not seed:
+        scenario.cover(WINDOWS)
     if seed % 2:
         monkeypatch.setattr(duck, "_BATCH_BYTES", 1)
     for one in scenario.events:

@@ -43,7 +43,7 @@ def test_a_healthy_run_gives_no_alarm(logged, folder):
     since = store.feature_log("s")["__served"][-1].as_py()
     assert "No alarm." in run(folder, "skew", "s", "--since", since.isoformat()).stdout
     frame = store.skew("s", since).to_pandas()
-    assert (len(frame), set(frame["compared"]), set(frame["mismatches"])) == (48, {40}, {0})
+    assert (len(frame), set(frame["compared"]), set(frame["mismatches"])) == (80, {40}, {0})
 
 
 def test_late_events(store, folder):

@@ -54,7 +54,7 @@ def run_alone(servers, folder, plan, events):
 
 
 def test_every_function_has_a_spelling():
-    assert expressions.FUNCTIONS.keys() | {"now"} == FUNCTIONS.keys()
+    assert expressions.FUNCTIONS.keys() | {"now", "get"} == FUNCTIONS.keys()
 
 
 def test_the_conformance_suite(services, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Events that come through Kafka give the right values, online and offline."""
 
 import json
-import random
 import time
 
 import pyarrow as pa
@@ -133,14 +132,9 @@ def test_until_is_refused(live):
 
 def test_a_file_and_a_topic_agree_with_the_oracle_on_rocksdb(streaming):
     """With every aggregate, two of each worker, and late, shuffled, duplicate and poison messages."""
-    scenario, pick = Scenario("stream", origin=1, events=600), random.Random(0)
-    windows = [(None, None), ("7s", "5s"), ("1d", None), ("30d", None)]
-    scenario.features["by_both"] = [
-        oracle.Feature(name, argument, pick.choice(scenarios.CONDITIONS), window, None if name == "last" else step)
-        for name, arguments in scenarios.ARGUMENTS.items()
-        for argument in dict.fromkeys(arguments)
-        for window, step in [pick.choice(windows)]
-    ]
+    scenario = Scenario("stream", origin=1, events=600)
+    scenario.features = {view: features[:4] for view, features in scenario.features.items()}
+    scenario.cover([(None, None), ("7s", "5s"), ("1d", None), ("30d", None)])
     live = streaming(*ROLES, *ROLES, flink_options={"state.backend.type": "rocksdb", "parallelism.default": 2})
     live.apply(scenarios.SOURCE)
     write_events(live.folder / "history.parquet", scenario.events[:250])

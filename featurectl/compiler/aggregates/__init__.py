@@ -15,4 +15,4 @@ AGGREGATES: dict[str, Aggregate] = {
 
 
 def form_of(feature: Feature) -> Form:
-    return AGGREGATES[feature.aggregate].form(feature.argument.type if feature.argument else NULL)
+    return AGGREGATES[feature.aggregate].form(feature.argument.type if feature.argument else NULL, feature.parameter)

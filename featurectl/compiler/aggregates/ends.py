@@ -10,7 +10,7 @@ NO_EVENT, NULL_VALUE, VALUE = 0, 1, 2
 Event = tuple[int, int, int]
 
 
-def lift(value: int, known: bool, time: int) -> Event:
+def lift(value: int, known: bool, time: int, parameter: int) -> Event:
     return VALUE if known else NULL_VALUE, value, time
 
 
@@ -22,7 +22,7 @@ def keep_newer(older: Event, newer: Event) -> Event:
     return older if newer[0] == NO_EVENT else newer
 
 
-def finish(state: Event) -> tuple[int, bool]:
+def finish(state: Event, time: int) -> tuple[int, bool]:
     return state[1], state[0] == VALUE
 
 
@@ -52,6 +52,6 @@ def _end(name: str, merge: Callable[[Event, Event], Event], extreme: str, time_s
 FIRST = _end("first", keep_older, "MIN", None)
 LAST = _end("last", keep_newer, "MAX", 2)
 AGGREGATES = [
-    Aggregate("first", ANY, lambda type_: Form(FIRST, finish, type_), ordered=True),
-    Aggregate("last", ANY, lambda type_: Form(LAST, finish, type_), ordered=True),
+    Aggregate("first", ANY, lambda type_, _: Form(FIRST, finish, type_), ordered=True),
+    Aggregate("last", ANY, lambda type_, _: Form(LAST, finish, type_), ordered=True),
 ]

@@ -10,7 +10,7 @@ Float = tuple[float]
 Int = tuple[int, int]
 
 
-def lift_float(value: float, known: bool, time: int) -> Float:
+def lift_float(value: float, known: bool, time: int, parameter: int) -> Float:
     return (value,)
 
 
@@ -22,11 +22,11 @@ def max_floats(older: Float, newer: Float) -> Float:
     return (max(older[0], newer[0]),)
 
 
-def finish_float(state: Float) -> tuple[float, bool]:
+def finish_float(state: Float, time: int) -> tuple[float, bool]:
     return state[0], math.isfinite(state[0])
 
 
-def lift_int(value: int, known: bool, time: int) -> Int:
+def lift_int(value: int, known: bool, time: int, parameter: int) -> Int:
     return 1, value
 
 
@@ -38,12 +38,12 @@ def max_ints(older: Int, newer: Int) -> Int:
     return older[0] | newer[0], max(older[1], newer[1])
 
 
-def finish_int(state: Int) -> tuple[int, bool]:
+def finish_int(state: Int, time: int) -> tuple[int, bool]:
     return state[1], state[0] != 0
 
 
 def _extreme(name: str, floats: State, ints: State) -> Aggregate:
-    def form(type_: Type) -> Form:
+    def form(type_: Type, _: None) -> Form:
         return Form(floats, finish_float, type_) if type_ == FLOAT else Form(ints, finish_int, type_)
 
     return Aggregate(name, Family("a number, timestamp or bool", ("int", "float", "timestamp", "bool")), form)

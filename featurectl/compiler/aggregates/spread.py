@@ -10,7 +10,7 @@ from featurectl.compiler.types import FLOAT, NUMBER
 Moments = tuple[int, float, float, float]
 
 
-def lift(value: float, known: bool, time: int) -> Moments:
+def lift(value: float, known: bool, time: int, parameter: int) -> Moments:
     return 1, value, 0.0, 0.0
 
 
@@ -25,11 +25,11 @@ def merge(older: Moments, newer: Moments) -> Moments:
     return count, older[1], older[2] + shift, older[3] + newer[3] + gap * shift * older[0]
 
 
-def variance(state: Moments) -> tuple[float, bool]:
+def variance(state: Moments, time: int) -> tuple[float, bool]:
     return state[3] / max(state[0] - 1, 1), state[0] > 1 and math.isfinite(state[3])
 
 
-def stddev(state: Moments) -> tuple[float, bool]:
+def stddev(state: Moments, time: int) -> tuple[float, bool]:
     return math.sqrt(state[3] / max(state[0] - 1, 1)), state[0] > 1 and math.isfinite(state[3])
 
 
@@ -43,6 +43,6 @@ MOMENTS = State(
     takes_floats=True,
 )
 AGGREGATES = [
-    Aggregate("variance", NUMBER, lambda _: Form(MOMENTS, variance, FLOAT)),
-    Aggregate("stddev", NUMBER, lambda _: Form(MOMENTS, stddev, FLOAT)),
+    Aggregate("variance", NUMBER, lambda *_: Form(MOMENTS, variance, FLOAT)),
+    Aggregate("stddev", NUMBER, lambda *_: Form(MOMENTS, stddev, FLOAT)),
 ]

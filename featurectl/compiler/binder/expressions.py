@@ -7,7 +7,7 @@ from datetime import datetime
 
 from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.binder.scope import AlreadyReported, Faults
-from featurectl.compiler.functions import FUNCTIONS, Signature
+from featurectl.compiler.functions import FUNCTIONS, ON_COLLECTIONS, Signature
 from featurectl.compiler.plan import Expr
 from featurectl.compiler.times import EARLIEST, LATEST, to_micros
 from featurectl.compiler.types import BOOL, FLOAT, INT, INT_MAX, INT_MIN, NULL, STRING, TIMESTAMP, Family, Type
@@ -17,6 +17,7 @@ from featurectl.dsl.parser import RESERVED
 from featurectl.errors import suggest
 
 MAX_DEPTH = 100
+Resolver = Callable[[syntax.Name | syntax.FeatureRef], Expr]
 _LITERAL_TYPES = {bool: BOOL, int: INT, float: FLOAT, str: STRING, type(None): NULL}
 _CALLABLE = [name for name in FUNCTIONS if name.isidentifier() and name not in RESERVED]
 _BETTER = {
@@ -27,7 +28,7 @@ _BETTER = {
 
 @dataclass(frozen=True)
 class ExpressionBinder:
-    resolve: Callable[[syntax.Name | syntax.FeatureRef], Expr]
+    resolve: Resolver
     in_service: bool
     faults: Faults
 
@@ -47,6 +48,13 @@ class ExpressionBinder:
     def _bind(self, node: syntax.Expr, depth: int) -> Expr:
         if isinstance(node, syntax.Literal):
             return _literal(node)
+        if isinstance(node, syntax.Duration | syntax.Listed):
+            hint = (
+                "it can only be an aggregate's last argument, as in `decayed_count(1h)` or `percentile(x, [0.5, 0.9])`"
+            )
+            raise Fault(
+                node.span, f"a {'list' if isinstance(node, syntax.Listed) else 'duration'} is not a value", hint
+            )
         if not isinstance(node, syntax.Call):
             return self.resolve(node)
         if depth >= MAX_DEPTH:
@@ -86,6 +94,11 @@ def _literal(node: syntax.Literal) -> Expr:
 def _apply(node: syntax.Call, signature: Signature, args: list[Expr]) -> Expr:
     name = node.function.text
     params = _parameters(node, signature)
+    if name in ON_COLLECTIONS and (item := args[0].type.item):
+        return _apply_to_collection(node, item, args)
+    if name == "get":
+        hint = "give it a feature that is one, such as a `last_k` or a `histogram`"
+        raise Fault(node.args[0].span, f"`get` needs a list or a map, but this is {_a(args[0].type)}", hint)
     shared = NULL
     for param, arg, written in zip(params, args, node.args, strict=True):
         if arg.type == NULL:
@@ -107,6 +120,17 @@ def _apply(node: syntax.Call, signature: Signature, args: list[Expr]) -> Expr:
         for param, arg, written in zip(params, args, node.args, strict=True)
     )
     return Expr(name, signature.result or shared, converted)
+
+
+def _apply_to_collection(node: syntax.Call, item: Type, args: list[Expr]) -> Expr:
+    name, by_place = node.function.text, node.function.text == "get" and args[0].type.kind == "list"
+    if len(args) > 1:
+        wanted = INT if by_place else item
+        if args[1].type not in (wanted, NULL) and (args[1].type, wanted) not in ((INT, FLOAT), (STRING, TIMESTAMP)):
+            message = f"`{name}` of {_a(args[0].type)} needs {_a(wanted)}, but this is {_a(args[1].type)}"
+            raise Fault(node.args[1].span, message, f"give it {_a(wanted)}")
+        args = [args[0], _convert(args[1], wanted, node.args[1])]
+    return Expr(name, item if by_place else INT if name in ("get", "length") else BOOL, tuple(args))
 
 
 def _parameters(node: syntax.Call, signature: Signature) -> tuple[Type | Family, ...]:

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 
 from featurectl.compiler import times
-from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.aggregates.contract import Aggregate
+from featurectl.compiler.binder.aggregates import bind_aggregate, bind_duration
 from featurectl.compiler.binder.expressions import ExpressionBinder
 from featurectl.compiler.binder.scope import AlreadyReported, Faults, Names, check_name
-from featurectl.compiler.binder.sources import BoundSource
-from featurectl.compiler.functions import FUNCTIONS
-from featurectl.compiler.plan import Entity, Expr, Feature, Key, View, Window
+from featurectl.compiler.binder.sources import BoundSource, column_reader
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.plan import Entity, Feature, Key, View, Window
 from featurectl.compiler.types import NULL
 from featurectl.dsl import syntax
-from featurectl.dsl.diagnostics import Fault
-from featurectl.errors import closest, suggest
+from featurectl.dsl.diagnostics import Diagnostic, Fault, Span
+from featurectl.errors import closest
 
-_OTHER_SPELLINGS = {"mean": "avg", "average": "avg", "std": "stddev", "var": "variance", "total": "sum"}
+_BUSY_EVENTS, _SLOW_BUSY_BYTES, _SLOW_BYTES = 100, 64_000, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,7 @@ def bind_view(node: syntax.View, entities: Names[Entity], sources: Names[BoundSo
                     hint = f"declare a second entity whose key has another name than `{key.name}`"
                     raise Fault(by.entity.span, f"this view has the key `{key.name}` twice", hint)
 
-    def resolve(name: syntax.Name | syntax.FeatureRef) -> Expr:
-        if isinstance(name, syntax.FeatureRef):
-            raise Fault(name.span, "a view reads only its source's columns", "combine features in a service")
-        column = source.columns.resolve(name)
-        return Expr("column", column.type, value=column.name)
-
+    resolve = column_reader(source.columns, source.computed)
     features: Names[Feature] = Names("feature", "features", f"view `{node.name.text}`")
     for feature in node.features:
         with faults:
@@ -52,6 +47,18 @@ def bind_view(node: syntax.View, entities: Names[Entity], sources: Names[BoundSo
     bound = tuple(replace(feature, inclusive=node.inclusive) for feature in features.bound.values())
     view = View(node.name.text, node.source.text, by_names, tuple(keys.values()), bound)
     return BoundView(view, features)
+
+
+def slow_row(view: View, span: Span) -> Diagnostic | None:
+    """A lookup moves a whole row, so its time grows with the row."""
+    layout = layout_of(view)
+    busy, most = layout.row_bytes(True, _BUSY_EVENTS), layout.row_bytes(True)
+    if busy <= _SLOW_BUSY_BYTES and most <= _SLOW_BYTES:
+        return None
+    message = f"view `{view.name}` will be slow to serve: a row can reach {most // 1_000:,} kB"
+    message += f", and has {busy // 1_000:,} kB with {_BUSY_EVENTS} events in each step" * (busy < most)
+    hint = f"use a coarser `step` or a smaller cap, or split the view: `featurectl explain {view.name}` has each cost"
+    return Diagnostic(span, message, hint)
 
 
 def _bind_keys(by: syntax.By, entity: Entity, source: BoundSource) -> list[Key]:
@@ -68,6 +75,9 @@ def _bind_keys(by: syntax.By, entity: Entity, source: BoundSource) -> list[Key]:
             message = f"source `{source.source.name}` has no column `{key.name}`, the key of `{entity.name}`"
             raise Fault(name.span, message, f"name the column that holds it: `by {entity.name}({guess})`")
         column = source.columns.resolve(name)
+        if column.name in source.computed:
+            hint = "the log is sorted by stored columns only: send the key in a column of its own"
+            raise Fault(name.span, f"the computed column `{column.name}` cannot be a key", hint)
         if column.type != key.type:
             message = f"the key `{key.name}` has type {key.type}, but the column `{column.name}` has type {column.type}"
             raise Fault(name.span, message, "declare both with the same type")
@@ -88,45 +98,23 @@ def _bind_feature(node: syntax.Feature, into: Names[Feature], binder: Expression
     where = None
     with faults:
         where = binder.condition(node.where) if node.where else None
-    aggregate, argument = _bind_aggregate(node.value, binder)
-    form = aggregate.form(argument.type if argument else NULL)
+    aggregate, argument, parameter = bind_aggregate(node.value, binder)
+    form = aggregate.form(argument.type if argument else NULL, parameter)
     for text, written in windows.items():
         with faults:
             window = _bind_window(written, aggregate, exact=form.state.time_slot is not None) if written else None
-            into.bound[text] = Feature(text, form.result, aggregate.name, argument, where, window)
+            into.bound[text] = Feature(text, form.result, aggregate.name, argument, where, window, False, parameter)
     if node.where and not where:
         raise AlreadyReported
 
 
-def _bind_aggregate(node: syntax.Expr, binder: ExpressionBinder) -> tuple[Aggregate, Expr | None]:
-    if not isinstance(node, syntax.Call) or node.function.text in FUNCTIONS:
-        hint = "write one, such as `sum(x)` or `last(x)`; arithmetic on features belongs in a service"
-        raise Fault(node.span, "a view's feature must be a single aggregate", hint)
-    name = node.function.text
-    if name not in AGGREGATES:
-        hint = suggest(_OTHER_SPELLINGS.get(name, name), AGGREGATES, "aggregates")
-        raise Fault(node.function.span, f"unknown aggregate `{name}`", hint)
-    aggregate = AGGREGATES[name]
-    if not aggregate.needs_argument <= len(node.args) <= 1:
-        raise Fault(node.span, f"`{name}` takes one argument, not {len(node.args)}", f"write `{name}(COLUMN)`")
-    if not node.args:
-        return aggregate, None
-    argument = binder.value(node.args[0])
-    if argument.type not in aggregate.accepts:
-        message = f"`{name}` needs {aggregate.accepts}, but this has type {argument.type}"
-        raise Fault(
-            node.args[0].span, message, "use another column, or `count`, `first` or `last`, which take any type"
-        )
-    return aggregate, argument
-
-
 def _bind_window(node: syntax.Window, aggregate: Aggregate, exact: bool) -> Window:
-    length = _duration(node.length)
+    length = bind_duration(node.length)
     if exact:
         if node.step:
             raise Fault(node.step.span, f"`{aggregate.name}` has an exact window, and takes no step", "remove the step")
         return Window(length, 1)
-    step = _duration(node.step) if node.step else times.default_step(length)
+    step = bind_duration(node.step) if node.step else times.default_step(length)
     span = node.length.span.to((node.step or node.length).span)
     if step not in times.STEPS:
         hint = f"the steps are {' '.join(map(times.format_duration, times.STEPS))}"
@@ -136,14 +124,3 @@ def _bind_window(node: syntax.Window, aggregate: Aggregate, exact: bool) -> Wind
         hint = f"use `step {fitting[0]}` or more" if fitting else "shorten it, or leave out `over` for all of history"
         raise Fault(span, f"this window has {-(-length // step):,} steps, and the most is {times.MAX_STEPS:,}", hint)
     return Window(length, step)
-
-
-def _duration(name: syntax.Name) -> int:
-    micros = times.parse_duration(name.text)
-    if micros is None:
-        hint = "write a whole number and one of s, m, h or d, such as `90m` or `7d`"
-        raise Fault(name.span, f"`{name.text}` is not a duration", hint)
-    if not 0 < micros <= times.MAX_DURATION:
-        hint = f"a duration is from 1s to {times.format_duration(times.MAX_DURATION)}"
-        raise Fault(name.span, f"`{name.text}` is out of range", hint)
-    return micros

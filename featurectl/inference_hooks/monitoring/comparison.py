@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from featurectl.kernels.collections import is_collection, parts_of
 from featurectl.kernels.columns import TIME, Bools, flags, known_in, matrix_of, raw_values
 
 _TOLERANCE = 1e-9
@@ -26,11 +27,25 @@ def differing(served: pa.Array, training: pa.Array, size: float) -> Bools:
         with np.errstate(all="ignore"):
             unequal[rows] = np.abs(left[rows] - right[rows]) > _TOLERANCE * np.maximum(np.abs(right[rows]), size)
     elif pa.types.is_fixed_size_list(served.type):
-        unequal = (matrix_of(served) != matrix_of(training)).any(axis=1)
+        with np.errstate(all="ignore"):  # A mean is rounded to float32, where 1e-9 can tip the last bit.
+            left, right = matrix_of(served), matrix_of(training)
+            unequal = (np.abs(left - right) > 2e-7 * np.abs(right).max(axis=1, keepdims=True)).any(axis=1)
+    elif is_collection(served.type):
+        unequal = _unequal_collections(served, training)
     else:
         unequal = flags(pc.not_equal(served, training))
     found: Bools = (one != other) | (one & unequal)
     return found
+
+
+def _unequal_collections(served: pa.Array, training: pa.Array) -> Bools:
+    unequal: Bools = np.diff(parts_of(served).bounds) != np.diff(parts_of(training).bounds)
+    rows = np.flatnonzero(~unequal)
+    left, right = parts_of(served.take(rows)), parts_of(training.take(rows))
+    for one, other in ((left.items, right.items), (left.counts, right.counts)):
+        if one is not None:
+            unequal[rows[left.rows[flags(pc.not_equal(one, other))]]] = True
+    return unequal
 
 
 def errors(served: pa.Array, training: pa.Array) -> NDArray[np.float64]:

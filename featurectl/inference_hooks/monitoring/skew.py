@@ -14,6 +14,7 @@ from featurectl.inference_hooks.monitoring.causes import CAUSES, Diagnosis
 from featurectl.inference_hooks.monitoring.statistics import Histogram, histogram
 from featurectl.inference_hooks.monitoring.stored import Logged, ServedRows
 from featurectl.inference_hooks.monitoring.tables import TIME, newest_column
+from featurectl.kernels.collections import listed
 from featurectl.kernels.columns import Ints, arrow_type, raw_values, whole
 from featurectl.lifecycle import streams
 from featurectl.lifecycle.project import Project
@@ -160,7 +161,8 @@ class _Replay:
             for row in own[: max(0, _EXAMPLES - feature.causes.get(cause, 0))].tolist():
                 keys = {key.name: logged.rows[key.name][row].as_py() for key in logged.service.keys}
                 time = times.format_time(logged.rows[TIME][row].value)
-                feature.examples.append(Example(keys, time, served[row].as_py(), training[row].as_py(), cause))
+                [given], [wanted] = (listed(column[row : row + 1]) for column in (served, training))
+                feature.examples.append(Example(keys, time, given, wanted, cause))
             feature.causes[cause] = feature.causes.get(cause, 0) + len(own)
 
     def report(self) -> SkewReport:

@@ -121,7 +121,7 @@ class ServedRows:
 
 def _pieces(log: Log, within: Range) -> Iterator[pa.Table]:
     schema = pa.schema((column.name, arrow_type(column.type)) for column in log.source.columns)
-    most = _CELLS // sum(column.type.size or 1 for column in log.source.columns)
+    most = _CELLS // sum(column.type.size or min(64, column.type.most) or 1 for column in log.source.columns)
     held: list[pa.Table] = []
     for file in log.files(within):
         held.append(read_file(log.path(file), schema.names).cast(schema))

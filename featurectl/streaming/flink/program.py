@@ -1,5 +1,7 @@
 """Wraps a view's SQL in a program that imports only `pyflink`, which cannot share an environment with PyIceberg."""
 
+import json
+import re
 from importlib import resources
 from string import Template
 
@@ -10,8 +12,13 @@ from featurectl.streaming.flink.tiles import tile_sql
 def flink_program(plan: Plan, view: View) -> str:
     sql = tile_sql(view, plan.source(view.source))
     template = Template(resources.files(__package__).joinpath("program.py.template").read_text(encoding="utf-8"))
+    # `featurectl_text_hash` is the class `TextHash`.
+    called = sorted(set(re.findall(r"\bfeaturectl_([a-z_]+)\(", " ".join(sql.views + sql.inserts))))
+    classes = {f"featurectl_{name}": name.title().replace("_", "") for name in called}
+    java = resources.files(__package__).joinpath("Functions.java").read_text(encoding="utf-8")
     return template.substitute(
         view=view.name,
+        functions=json.dumps({name: kind for name, kind in classes.items() if f"class {kind} extends" in java}),
         version=view.version,
         event_columns=_block(_definitions(sql.event_columns)),
         tile_columns=_block(_definitions(sql.tile_columns)),

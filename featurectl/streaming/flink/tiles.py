@@ -7,9 +7,10 @@ every change to a tile goes out as the whole tile.
 from dataclasses import dataclass
 
 from featurectl.compiler import times
+from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.layout import Part, Series, layout_of
 from featurectl.compiler.plan import Source, View
-from featurectl.compiler.types import BOOL, FLOAT
+from featurectl.compiler.types import BOOL, FLOAT, NULL, STRING, Type
 from featurectl.streaming.flink.expressions import Projection, quote_name, sql_type
 
 FORMAT = 1
@@ -70,6 +71,8 @@ def tile_sql(view: View, source: Source) -> TileSql:
 def _slots(series: int, part: Part) -> dict[str, str]:
     """A slot that holds an argument unchanged travels as text, whatever its type."""
     state = part.state
+    if isinstance(state, Table):
+        return {slot_name(series, part.offset): "BYTES"}
     return {
         slot_name(series, part.offset + slot): (
             "STRING" if slot == state.value_slot else "DOUBLE" if isinstance(empty, float) else "BIGINT"
@@ -87,7 +90,7 @@ def _series(index: int, series: Series, view: View, source: Source, projection: 
     for part in series.parts:
         slots = _slots(index, part)
         lifted |= _lift(part, slots, time, projection)
-        merges = (sql.format(*slots, position="log_position") for sql in part.state.sql_merge)
+        merges = (sql.format(*slots, position="log_position") for sql in _merges(part.state))
         merged |= {name: f"CAST({sql} AS {slots[name]})" for name, sql in zip(slots, merges, strict=True)}
 
     name = f"partials_{index}"
@@ -108,23 +111,46 @@ def _series(index: int, series: Series, view: View, source: Source, projection: 
     return partials, insert
 
 
+def _merges(state: State | Table) -> tuple[str, ...]:
+    if isinstance(state, State):
+        return state.sql_merge
+    return (f"featurectl_table({{0}}, '{' '.join(map(str, state.options))}')",)
+
+
+def _entry(table: Table, type_: Type, value: str, time: str) -> str:
+    """A table of one entry, as `kernels/tables/entries.py` makes it."""
+    if type_.size:
+        return f"featurectl_vector_entry({value})"
+    text = rank = f"SUBSTRING({value} FROM 1 FOR {table.characters})" if table.holds == STRING else value
+    if type_ == STRING:
+        rank = f"featurectl_text_{'hash' if table.hashes else 'rank'}({text})"
+    elif type_ == FLOAT or table.takes_floats:
+        rank = f"featurectl_float_rank({value})"
+    given = f"featurectl_hash({rank})" if table.hashes else rank
+    slots = [*(sql.format(value=given, time=time, position=_POSITION) for sql in table.sql_lift), rank][: table.width]
+    listed = ", ".join(f"CAST({sql} AS BIGINT)" for sql in slots)
+    return f"featurectl_entry(ARRAY[{listed}], {text if table.holds == STRING else 'CAST(NULL AS STRING)'})"
+
+
 def _lift(part: Part, slots: dict[str, str], time: str, projection: Projection) -> dict[str, str]:
     """An event that the aggregate passes over has null in every slot, which SQL's aggregates skip."""
     conditions = [projection.column(part.where)] if part.where else []
-    value = ""
+    state, value, type_ = part.state, "", NULL
     if part.argument:
         value, type_ = projection.column(part.argument), part.argument.type
-        conditions += [] if part.state.keeps_nulls else [f"{value} IS NOT NULL"]
+        conditions += [] if state.keeps_nulls else [f"{value} IS NOT NULL"]
         if type_ == BOOL:
             value = f"CAST({value} AS BIGINT)"
-        elif type_.kind == "vector":
-            value = f"JSON_STRING({value})"
-        if part.state.takes_floats and type_ != FLOAT:
+        if state.takes_floats and type_ != FLOAT:
             value = f"CAST({value} AS DOUBLE)"
-    lifted = {
-        name: f"CAST({sql.format(value=value, time=time)} AS {type_})"
-        for (name, type_), sql in zip(slots.items(), part.state.sql_lift, strict=True)
-    }
+    if isinstance(state, Table):
+        lifted = dict.fromkeys(slots, _entry(state, type_, value, time))
+    else:
+        value = f"JSON_STRING({value})" if type_.size else value
+        lifted = {
+            name: f"CAST({sql.format(value=value, time=time)} AS {slot_type})"
+            for (name, slot_type), sql in zip(slots.items(), state.sql_lift, strict=True)
+        }
     when = " AND ".join(conditions)
     return {name: f"CASE WHEN {when} THEN {sql} END" for name, sql in lifted.items()} if when else lifted
 

@@ -16,7 +16,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec
 
 from featurectl.errors import InputError, StoreError
 from featurectl.settings import Settings
@@ -126,6 +126,11 @@ class Kafka:
         """Its id, which tells it from an earlier topic of the same name, and its number of partitions."""
         found = self._ask(lambda admin: admin.describe_topics(TopicCollection([topic]), **_WAIT))[topic]
         return str(found.topic_id), len(found.partitions)
+
+    def retention(self, topic: str) -> int:
+        """In milliseconds, or -1 for no limit."""
+        [config] = self._ask(lambda admin: admin.describe_configs([ConfigResource("topic", topic)])).values()
+        return int(config["retention.ms"].value)
 
     def beginnings(self, topic: str) -> Offsets:
         return self._offsets(topic, OffsetSpec.earliest())

@@ -14,6 +14,7 @@ from featurectl.compiler.types import TIMESTAMP
 from featurectl.errors import InputError
 from featurectl.kernels.columns import arrow_type, whole
 from featurectl.kernels.convert import Problem, Raw
+from featurectl.offline.fields import nested
 from featurectl.offline.readers.jsonl import parse_objects
 from featurectl.settings import Settings
 from featurectl.streaming.messages.jsontext import parse_lines
@@ -37,7 +38,7 @@ class Decoder:
         self, source: Source, values: Sequence[bytes]
     ) -> tuple[dict[str, Raw], Sequence[int], dict[int, Problem]]:
         """The source's columns, the index of each row's message, and what is wrong with each of the others."""
-        if (table := _in_bulk(source, values)) is not None:
+        if not source.paths and (table := _in_bulk(source, values)) is not None:
             return {name: whole(table[name]) for name in table.column_names}, range(len(values)), {}
         records, indexes, problems = parse_objects(values)
         if framed := [index for index in problems if values[index].startswith(_FRAMED)]:
@@ -52,9 +53,10 @@ class Decoder:
             indexes = sorted(found)
             records = [found[index] for index in indexes]
         columns: dict[str, Raw] = {}
+        paths = dict(source.paths)
         for column in source.columns:
             name = column.name
-            raw = [record.get(name) for record in records]
+            raw = [nested(r, name, paths[name]) for r in records] if name in paths else [r.get(name) for r in records]
             columns[name] = _times(raw) if column.type == TIMESTAMP else raw
         return columns, indexes, problems
 

@@ -1,16 +1,19 @@
 """Tile messages: those that a Flink job writes, and the seeds that it starts from."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featurectl.compiler.aggregates.contract import Table
 from featurectl.compiler.layout import EVENTS, START, Part, Series, layout_of
 from featurectl.compiler.plan import View
-from featurectl.compiler.types import BOOL, FLOAT, INT, INT_MIN, STRING, TIMESTAMP, Type
+from featurectl.compiler.types import BOOL, BYTES, FLOAT, INT, INT_MIN, STRING, TIMESTAMP, Type
 from featurectl.errors import StoreError, newer_format
 from featurectl.kernels.columns import (
     MAX_BLOB,
@@ -35,7 +38,7 @@ class _Slot:
     index: int
     empty: int | float
     holds: Type | None
-    """If it holds an argument unchanged, the argument's type. Such a slot travels as text."""
+    """If it holds an argument unchanged, the argument's type. Such a slot travels as text, and so does a table."""
 
     @property
     def travels_as(self) -> pa.DataType:
@@ -43,6 +46,9 @@ class _Slot:
 
 
 def _slots(number: int, part: Part) -> Iterator[_Slot]:
+    if isinstance(part.state, Table):
+        yield _Slot(slot_name(number, part.offset), part.offset, 0, BYTES)
+        return
     for index, empty in enumerate(part.state.empty):
         holds = part.argument.type if part.argument and index == part.state.value_slot else None
         yield _Slot(slot_name(number, part.offset + index), part.offset + index, empty, holds)
@@ -123,6 +129,9 @@ def _written(slots: list[_Slot], values: Ints, at: Ints, heap: Bytes) -> dict[st
         # A vector that is null has no bytes.
         present = known & (columns[slot.name] & MAX_BLOB != 0) if type_.size else known
         column = from_slots(columns[slot.name], present, INT if type_ == BOOL else type_, heap)
+        if type_ == BYTES:
+            written[slot.name] = pa.array([data and b64encode(data) for data in column.to_pylist()], pa.string())
+            continue
         written[slot.name] = jsontext.text_of(column) if slot.holds and type_ != STRING else column
     return written
 
@@ -146,4 +155,5 @@ def _block(series: Series, slots: list[_Slot], table: pa.Table, chosen: Ints, he
 def _blobs(texts: pa.Array, type_: Type) -> pa.Array:
     if type_ == STRING:
         return texts
-    return pa.array([json.loads(text) if text else None for text in texts.to_pylist()], arrow_type(type_))
+    read: Any = b64decode if type_ == BYTES else json.loads
+    return pa.array([read(text) if text else None for text in texts.to_pylist()], arrow_type(type_))

@@ -1,0 +1,120 @@
+"""Binds `test` blocks. Their values stay as written, until the gate and the lookup read them as they would any."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from featurectl.compiler.binder.scope import AlreadyReported, Faults, Names
+from featurectl.compiler.binder.services import bind_service
+from featurectl.compiler.binder.sources import BoundSource
+from featurectl.compiler.binder.views import BoundView
+from featurectl.compiler.plan import Service
+from featurectl.dsl import syntax
+from featurectl.dsl.diagnostics import Fault, Span
+from featurectl.errors import suggest
+
+
+class Written(NamedTuple):
+    value: Any
+    span: Span
+
+
+Record = dict[str, Written]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    span: Span
+    at: Written
+    service: Service
+    request: Record
+    values: Record
+    """By the name of the service's output."""
+
+
+@dataclass(frozen=True)
+class Test:
+    name: str
+    span: Span
+    events: dict[str, list[Record]]
+    expectations: list[Expectation]
+
+
+def bind_test(
+    node: syntax.Test,
+    sources: Names[BoundSource],
+    views: Names[BoundView],
+    services: Names[Service],
+    faults: Faults,
+    is_whole: bool,
+) -> Test:
+    """Unless the plan `is_whole`, a service may lack an output that has failed, so outputs are not checked."""
+    if not any(isinstance(step, syntax.Expect) for step in node.steps):
+        raise Fault(node.name.span, "this test expects nothing", "add `expect SERVICE(KEY = VALUE) { OUTPUT = VALUE }`")
+    test, at = Test(node.name.text, node.name.span, {}, []), None
+    for step in node.steps:
+        with faults:
+            if isinstance(step, syntax.Literal):
+                at = Written(step.value, step.span)
+            elif isinstance(step, syntax.Given):
+                test.events.setdefault(step.source.text, []).extend(_events(step, sources.resolve(step.source)))
+            elif at is None:
+                raise Fault(step.target.span, "this has no time", 'put one above it: `at "2025-01-31T12:00:00Z"`')
+            else:
+                test.expectations.append(_expectation(step, at, views, services, faults, is_whole))
+    return test
+
+
+def _events(node: syntax.Given, bound: BoundSource) -> list[Record]:
+    source, stored = bound.source, bound.columns.declared.keys() - bound.computed.keys()
+    events = [_record(event, stored, "stored column") for event in node.events]
+    if not source.time:
+        raise AlreadyReported
+    if any(source.time not in event for event in events):
+        raise Fault(node.source.span, "one of these events has no time", f'give each `{source.time} = "2025-01-31"`')
+    return events
+
+
+def _expectation(
+    node: syntax.Expect, at: Written, views: Names[BoundView], services: Names[Service], faults: Faults, is_whole: bool
+) -> Expectation:
+    name, prefix = node.target, ""
+    if name.text in views.declared and name.text not in services.declared:
+        whole = syntax.Use((syntax.Selection(name, None),), None)
+        service, prefix = bind_service(syntax.Service(name, (), (whole,)), views, faults), f"{name.text}__"
+    elif name.text in services.declared or name.text in services.broken:
+        service = services.resolve(name)
+    else:
+        hint = suggest(name.text, [*services.declared, *views.declared], "services and views")
+        raise Fault(name.span, f"unknown service or view `{name.text}`", hint)
+    if not is_whole:
+        raise AlreadyReported
+    request = _record(node.request, [column.name for column in service.request], "key or input")
+    if missing := [column.name for column in service.request if column.name not in request]:
+        raise Fault(name.span, f"this request has no `{missing[0]}`", f"write `{name.text}({missing[0]} = VALUE)`")
+    if not node.values:
+        raise Fault(name.span, "this expects no value", "name one in its braces: `OUTPUT = VALUE`")
+    values = _record(node.values, [output.name for output in service.outputs], "output", prefix)
+    return Expectation(name.span, at, service, request, values)
+
+
+def _record(node: syntax.Record, known: Collection[str], kind: str, prefix: str = "") -> Record:
+    record: Record = {}
+    for key, value in node:
+        name = prefix + key.text if isinstance(key, syntax.Name) else f"{key.view.text}__{key.feature.text}"
+        if name not in known:
+            choices = [choice.removeprefix(prefix).replace("__", ".") for choice in known]
+            raise Fault(key.span, f"there is no {kind} `{key.span.text}`", suggest(key.span.text, choices, "choices"))
+        if name in record:
+            raise Fault(key.span, f"`{key.span.text}` is given twice", "remove one of them")
+        record[name] = Written(_value(value, True), value.span)
+    return record
+
+
+def _value(node: syntax.Literal | syntax.Listed, may_nest: bool) -> Any:
+    if isinstance(node, syntax.Literal):
+        return node.value
+    if not may_nest:
+        raise Fault(node.span, "a list or a map cannot hold another", "write a number, a string or a bool")
+    items = [_value(item, False) for item in node.items]
+    return dict(zip(items[::2], items[1::2], strict=True)) if node.is_map else items

@@ -1,0 +1,121 @@
+"""Erases an entity from the sources' logs and the online rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Entity, Plan, Source, View
+from featurectl.errors import FeaturectlError, InputError, NotFoundError, suggest
+from featurectl.kernels.convert import convert_strictly
+from featurectl.lifecycle import garbage, streams, upkeep
+from featurectl.lifecycle.project import Project
+from featurectl.offline.removal import Match, remove_rows
+from featurectl.online.generations import Generations
+from featurectl.online.store import open_store
+from featurectl.streaming import catchup
+from featurectl.streaming.stream import Stream
+
+
+@dataclass
+class Erased:
+    events: dict[str, int] = field(default_factory=dict)
+    """By source."""
+    logged_rows: int = 0
+    rebuilt: list[str] = field(default_factory=list)
+    remains: list[str] = field(default_factory=list)
+    """Where the key may still be, and until when."""
+
+
+class Subject:
+    """One entity, and where any plan so far has had its key."""
+
+    def __init__(self, project: Project, name: str, given: Mapping[str, Any]) -> None:
+        self.plans = [project.registry.plan(version) for version in range(1, project.applied().version + 1)]
+        entities = {entity.name: entity for plan in self.plans for entity in plan.entities}
+        if name not in entities:
+            raise NotFoundError(f"no plan has had an entity `{name}`", suggest(str(name), entities, "entities"))
+        self.entity = entities[name]
+        self.key = _key(self.entity, given)
+
+    def keys(self, view: View) -> bool:
+        return self.entity.name in view.entities and self.key.keys() <= {key.name for key in view.keys}
+
+    def matches(self, plan: Plan, source: Source) -> list[Match]:
+        """By the columns that its views are keyed on, and by those with the key's own names."""
+        views = [view for view in plan.views if view.source == source.name]
+        found = [{k.column: self.key[k.name] for k in v.keys if k.name in self.key} for v in views if self.keys(v)]
+        others = {key.column for view in views if not self.keys(view) for key in view.keys}
+        is_another = self.key.keys() <= {*others, source.id}  # As when two entities both have a key called `id`.
+        return found + [self.key] * (set(self.entity.keys) <= set(source.columns) and not is_another)
+
+
+def _key(entity: Entity, given: Mapping[str, Any]) -> dict[str, pa.Scalar]:
+    names = [key.name for key in entity.keys]
+    if not isinstance(given, Mapping) or given.keys() != set(names):
+        hint = f"give {' '.join(f'{name}=VALUE' for name in names)}, and nothing else"
+        raise InputError(f"that is not the key of entity `{entity.name}`", hint)
+    key = {k.name: convert_strictly(k.name, [given[k.name]], k.type, lambda _: "the key")[0] for k in entity.keys}
+    for name in [name for name, value in key.items() if not value.is_valid]:
+        raise InputError(f"`{name}` is null, which is no entity's key", "give its value")
+    return key
+
+
+def erase_events(project: Project, subject: Subject, announce: Callable[[str], None]) -> Erased:
+    """Other entities' features may have been made from its events too, so each view of such a source is rebuilt."""
+    result, matches = Erased(), dict[str, list[Match]]()
+    with project.workspace.lock("online"):
+        applied = project.applied()
+        plan, stream = applied.plan, project.stream(applied.namespace)
+        sources = {source.name: source for past in (*subject.plans, plan) for source in past.sources}
+        for past in subject.plans:
+            for source in past.sources:
+                known = matches.setdefault(source.name, [])
+                known += [match for match in subject.matches(past, source) if match not in known]
+        heads = zip(plan.views, project.generations(applied.namespace).heads(plan.views), strict=True)
+        held = {view.source: head.generation.until for view, head in heads if head.generation}
+        for source in [source for source in sources.values() if matches.get(source.name)]:
+            if stream and source.topic and source in plan.sources:
+                streams.flush(stream, source)
+                result.remains += _in_kafka(stream, source)
+            elif source.topic:
+                result.remains.append(f"Its messages in topic {source.topic}, and in featurectl's for that source.")
+            result.events[source.name] = remove_rows(project.logs, source, matches[source.name])
+    try:
+        for name in [name for name in result.events if any(view.source == name for view in plan.views)]:
+            until = None if stream and sources[name].topic else held.get(name)
+            reports = upkeep.materialize(project, until, bool(result.events[name]), announce, name, verify=False)
+            result.rebuilt += [report.view for report in reports if report.rebuilt]
+        result.remains += filter(None, _scrub(project, applied.namespace))
+    except FeaturectlError as error:
+        message = f"the events have left the log, but not the online rows: {error.message}"
+        raise type(error)(message, f"{error.hint}, then erase again") from None
+    if any(project.workspace.folder("bad-rows").iterdir()):
+        result.remains.append(f"Any of its rows that were set aside in {project.workspace.folder('bad-rows')}.")
+    return result
+
+
+def _scrub(project: Project, namespace: str) -> Iterator[str | None]:
+    workspace = project.workspace
+    with workspace.lock("online"):
+        garbage.collect(project)
+        yield project.online.scrub()
+        if workspace.settings.online_url != workspace.own_settings.online_url:
+            # `up` has put this store aside, and `down` fills it again.
+            with closing(open_store(workspace.own_settings, workspace.root)) as own:
+                Generations(own, namespace).collect([])
+                yield own.scrub()
+
+
+def _in_kafka(stream: Stream, source: Source) -> Iterator[str]:
+    names, topic = stream.names.of_source(source), str(source.topic)
+    for name in (topic, names.rejects):
+        milliseconds = stream.kafka.retention(name)
+        kept = times.format_duration(max(1, milliseconds // 1_000) * times.SECOND) if milliseconds >= 0 else "unlimited"
+        yield f"Its messages in Kafka topic {name}, until the topic's retention passes ({kept})."
+    yield f"Its messages in {names.log} and {names.pushes}, until they are trimmed and Kafka drops their segments."
+    if not catchup.for_gate(stream, source):
+        yield f"Any of its messages that the gate has not read from {topic} yet. Erase again once it has."

@@ -1,0 +1,137 @@
+"""Runs `test` blocks: through the gate, the log, the join and an online store, all in a folder of their own."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.compiler.binder import compile_project
+from featurectl.compiler.binder.tests import Expectation, Record, Test, Written
+from featurectl.compiler.plan import Column, Plan, Source
+from featurectl.compiler.types import TIMESTAMP, Type
+from featurectl.dsl.diagnostics import Fault
+from featurectl.dsl.files import read_files
+from featurectl.errors import NotFoundError, suggest
+from featurectl.kernels.collections import listed
+from featurectl.kernels.convert import convert
+from featurectl.lifecycle.materialize import Goal, Materializer
+from featurectl.offline import gate, intake
+from featurectl.offline.catalog import Logs
+from featurectl.offline.duck import connect
+from featurectl.offline.join import Join
+from featurectl.offline.writers import json_value
+from featurectl.online.generations import Generations
+from featurectl.online.lookup import ServiceLookup
+from featurectl.online.store import open_store
+from featurectl.settings import Settings
+from featurectl.workspace import Workspace
+
+_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The values are as JSON."""
+
+    place: str
+    at: str
+    output: str
+    expected: str
+    offline: str
+    online: str
+
+
+@dataclass
+class Outcome:
+    name: str
+    place: str
+    passed: bool = False
+    differences: list[Difference] = field(default_factory=list)
+    error: str | None = None
+    """Why it could not be run."""
+
+
+def run_tests(root: Path, names: Sequence[str]) -> Iterator[Outcome]:
+    compiled = compile_project(read_files(root))
+    for name in names:
+        if not any(name in test.name for test in compiled.tests):
+            hint = suggest(name, [test.name for test in compiled.tests], "tests")
+            raise NotFoundError(f"no test has `{name}` in its title", hint)
+    for test in compiled.tests:
+        if not names or any(name in test.name for name in names):
+            outcome = Outcome(test.name, str(test.span))
+            try:
+                outcome.differences = list(_run(compiled.plan, test))
+                outcome.passed = not outcome.differences
+            except Fault as fault:
+                outcome.error = fault.diagnostic.render()
+            yield outcome
+
+
+def _run(plan: Plan, test: Test) -> Iterator[Difference]:
+    views = {plan.view(lookup.view) for one in test.expectations for lookup in one.service.lookups}
+    with TemporaryDirectory() as folder:
+        # The defaults, whatever the environment says: it may name a store that is in use.
+        workspace = Workspace(Path(folder), {}, Settings.model_construct())
+        with closing(Logs(workspace)) as logs, closing(open_store(workspace.settings, workspace.root)) as store:
+            for source in map(plan.source, {*test.events, *(view.source for view in views)}):
+                logs.prepare(source)
+                if events := test.events.get(source.name):
+                    intake.push(workspace, logs, plan, source, _checked(source, events))
+            generations = Generations(store, "test")
+            for one in test.expectations:
+                at, request = _typed(one.at, TIMESTAMP), _request(one)
+                with connect(workspace) as duck:
+                    join = Join(plan, one.service, lambda name: logs.open(plan.source(name)))
+                    offline = join(duck, request | {"__at": at}, "__at")
+                read = dict.fromkeys(plan.view(lookup.view) for lookup in one.service.lookups)
+                goals = [Goal(view, at[0].value + view.inclusive) for view in read]
+                Materializer(workspace, logs, generations, plan, lambda _: None).reach(goals)
+                online = ServiceLookup(plan, one.service, generations)(request, at[0].value).table()
+                yield from _differences(one, times.format_time(at[0].value), offline, online)
+
+
+def _checked(source: Source, events: Sequence[Record]) -> Mapping[str, Any]:
+    raw = {c.name: [event[c.name].value if c.name in event else None for event in events] for c in source.columns}
+    table, problems = gate.validate(source, raw, times.now())
+    for row, problem in problems.items():
+        raise Fault(events[row][problem.column].span, str(problem), "correct the event")
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _request(expectation: Expectation) -> dict[str, pa.Array]:
+    columns: Sequence[Column] = expectation.service.request
+    return {column.name: _typed(expectation.request[column.name], column.type) for column in columns}
+
+
+def _typed(written: Written, type_: Type) -> pa.Array:
+    array, problems = convert("", [written.value], type_)
+    if problems or (type_ == TIMESTAMP and array.null_count and written.value is not None):
+        reason = problems[0].reason if problems else "is not a time"
+        raise Fault(written.span, f"this value {reason}", f"write one of type {type_}")
+    return array
+
+
+def _differences(expectation: Expectation, at: str, offline: pa.Table, online: pa.Table) -> Iterator[Difference]:
+    for output in expectation.service.outputs:
+        if written := expectation.values.get(output.name):
+            columns = _typed(written, output.expr.type), offline[output.name], online[output.name]
+            expected, *found = values = [listed(column)[0] for column in columns]
+            if not all(_agrees(expected, value) for value in found):
+                texts = (json.dumps(value, default=json_value, ensure_ascii=False) for value in values)
+                yield Difference(str(written.span), at, output.name.replace("__", "."), *texts)
+
+
+def _agrees(expected: Any, found: Any) -> bool:
+    if isinstance(expected, list) and isinstance(found, list):
+        return len(expected) == len(found) and all(map(_agrees, expected, found))
+    if isinstance(expected, float) and isinstance(found, float):
+        return math.isclose(expected, found, rel_tol=_TOLERANCE, abs_tol=1e-12)
+    return bool(expected == found)

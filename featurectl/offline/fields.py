@@ -1,0 +1,75 @@
+"""Finds the columns that are nested fields, in any frame, file or message."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler.plan import Column, Source
+from featurectl.compiler.types import STRING
+from featurectl.kernels.convert import Raw
+from featurectl.kernels.frames import Frame
+
+_CONTAINERS = (Mapping, list, tuple, np.ndarray)
+
+
+def given_columns(source: Source) -> tuple[Column, ...]:
+    """The declared columns, and those in which a nested one may come."""
+    types = {column.name: column.type for column in source.columns}
+    more = {path.partition(".")[0]: STRING for _, path in source.paths} | {p: types[n] for n, p in source.paths}
+    return (*source.columns, *(Column(name, type_) for name, type_ in more.items() if name not in types))
+
+
+def nested(record: Mapping[str, Any], name: str, path: str) -> Any:
+    """The value at the path; or else under the whole path as one name, or under the column's own."""
+    root, *steps = path.split(".")
+    value: Any = record.get(root)
+    if steps and isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # JSON in a CSV file's cell.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    is_inside = not steps or isinstance(value, _CONTAINERS)
+    for step in steps:
+        if isinstance(value, Mapping):
+            value = value.get(step)
+        else:
+            is_place = isinstance(value, _CONTAINERS) and step.isdecimal() and len(step) < 10 and int(step) < len(value)
+            value = value[int(step)] if is_place else None
+    if value is None and not (is_inside and root == name):
+        return record.get(name) if record.get(path) is None else record[path]
+    return value
+
+
+def flattened(frame: Frame, source: Source) -> Frame:
+    return _Flattened(frame, source) if source.paths else frame
+
+
+class _Flattened(Frame):
+    def __init__(self, frame: Frame, source: Source) -> None:
+        self._frame, self._paths, self.is_sparse = frame, dict(source.paths), frame.is_sparse
+        self._given = {
+            name: [n for n in dict.fromkeys((path.partition(".")[0], path, name)) if n in frame.names]
+            for name, path in source.paths
+        }
+        used = {n for given in self._given.values() for n in given} - {column.name for column in source.columns}
+        names = [*(n for n in frame.names if n not in used), *(n for n, given in self._given.items() if given)]
+        super().__init__(frame.data, dict.fromkeys(names), frame.rows)
+
+    def column(self, name: str) -> Raw:
+        if name not in self._paths:
+            return self._frame.column(name)
+        path, columns = self._paths[name], {given: self._frame.column(given) for given in self._given[name]}
+        (given, raw), (root, *steps) = next(iter(columns.items())), path.split(".")
+        if len(columns) == 1 and (given != root or not steps):
+            return raw
+        if len(columns) == 1 and isinstance(raw, pa.StructArray):
+            with suppress(pa.ArrowException):  # A list is on the way, or the field is missing.
+                return pc.struct_field(raw, steps)
+        values = [c if isinstance(c, list) else c.to_pylist(maps_as_pydicts="lossy") for c in columns.values()]
+        return [nested(dict(zip(columns, row, strict=True)), name, path) for row in zip(*values, strict=True)]
+
+    def extended(self, columns: pa.Table) -> Any:
+        return self._frame.extended(columns)
