@@ -138,7 +138,8 @@ def test_a_failing_test_shows_its_differences(folder):
     assert re.search(
         r":13:\d+: v.total at 2024-01-02T00:00:00Z\s+- expected +6.0\s+\+ offline +1.0\s+\+ online +1.0", printed
     )
-    assert all(text in printed for text in ("'one' is not a number", '"noon"', "ok    inclusive", "1 passed, 3 failed"))
+    for text in ("column `x`: 'one'", '"noon"', "ok    inclusive", "1 passed, 3 failed"):
+        assert text in printed
     assert [(one.name, len(one.differences)) for one in FeatureStore(folder).test("wro")] == [("wrong", 1)]
 
 

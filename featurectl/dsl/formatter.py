@@ -1,11 +1,11 @@
 """Lays a file out in one way. It changes only spaces, line breaks and optional commas.
 
-Each member of a block gets a line. A line break within a member stays, and so does a blank line.
+Each member of a block gets a line. A line break within a member stays, and so does a blank line between two.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from lark import Token, Tree
 
@@ -49,50 +49,42 @@ class _Layout:
         body = next(index for index, token in enumerate(tokens) if token == "{")
         members = {start for start in _members(block) if start > (tokens[body].start_pos or 0)}
         is_short = len(members) <= 1 and tokens[0].line == tokens[-1].line
-        last = tokens[-1].start_pos
-        tokens = [
-            t
-            for t, after in zip(tokens, [*tokens[1:], tokens[-1]], strict=True)
-            if t != "," or after.start_pos not in (*members, last)
+        line_starts = {*members, tokens[-1].start_pos}
+        tokens = [one for one, after in pairwise(tokens) if one != "," or after.start_pos not in line_starts] + tokens[
+            -1:
         ]
         depth = 0
         for index, token in enumerate(tokens):
-            start, is_member = token.start_pos or 0, token.start_pos in members
-            inside, depth = depth, depth - (token in _CLOSERS)
-            indent = 2 * depth + 2 * ((depth == 1 and not is_member and token not in _CLOSERS) or 0 < index < body)
-            has_break = self._gap(
-                start, 2 if token is tokens[-1] else indent, index == 0 and not (is_short and follows_short)
-            )
-            if not self.lines[-1:] or self.lines[-1].comment or index == 0 or (has_break and index > body):
-                self._break(indent, token is tokens[-1] or (inside and not is_member and block.data != "test"))
-            elif not is_short and (is_member or token is tokens[-1]):
-                self._break(indent, True)
+            start, is_last = token.start_pos or 0, index == len(tokens) - 1
+            opens_line = index == 0 or start in line_starts
+            depth -= token in _CLOSERS
+            indent = 2 * depth + 2 * (depth <= 1 and not opens_line and token not in _CLOSERS)
+            is_apart = index == 0 and not (is_short and follows_short)
+            has_break = self._gap(start, indent + 2 * is_last, opens_line, is_apart)
+            if is_last and self.lines[-1] == _Line():
+                self.lines.pop()
+            if index == 0 or self.lines[-1].comment or (has_break and index > body) or (opens_line and not is_short):
+                self.lines.append(_Line(indent))
             line = self.lines[-1]
             if line.code:
-                is_listed = start in self._fields and tokens[index - 1] not in (",", *_OPENERS)
-                line.code += "," * is_listed + " " * _is_spaced(tokens[max(0, index - 2) : index + 1])
-            if token == "=" and line.code and tokens[index - 1].start_pos in members and not is_short:
-                line.name = tokens[index - 1]
+                lacks_comma = start in self._fields and tokens[index - 1] not in (",", *_OPENERS)
+                line.code += "," * lacks_comma + " " * _is_spaced(tokens[max(0, index - 2) : index + 1])
+                if token == "=" and tokens[index - 1].start_pos in members and not is_short:
+                    line.name = tokens[index - 1]
             line.code += token
             depth, self._end = depth + (token in _OPENERS), token.end_pos or 0
         return is_short
 
-    def _break(self, indent: int, is_tight: object) -> None:
-        if is_tight and self.lines[-1:] == [_Line()]:
-            self.lines.pop()
-        self.lines.append(_Line(indent))
-
-    def _gap(self, until: int, indent: int, is_apart: bool = False) -> bool:
-        """Takes the comments and blank lines up to there. Returns whether there is a line break."""
+    def _gap(self, until: int, indent: int, allowed: bool = True, forced: bool = False) -> bool:
+        """Takes the comments up to there, and a blank line if one is `allowed`. Returns whether a line ends."""
         parts = self._text[self._end : until].split("\n")
         comments = [part[part.index("#") :].rstrip() if "#" in part else "" for part in parts]
         if self.lines:
             self.lines[-1].comment = comments.pop(0)
-        own_lines = comments if comments and comments[-1] else comments[:-1]
-        for comment in [""] * is_apart + own_lines:
+        for comment in [""] * forced + (comments if comments and comments[-1] else comments[:-1]):
             if comment:
                 self.lines.append(_Line(indent, comment=comment))
-            elif self.lines and self.lines[-1] != _Line() and not self.lines[-1].code.endswith("{"):
+            elif allowed and self.lines and self.lines[-1] != _Line() and not self.lines[-1].code.endswith("{"):
                 self.lines.append(_Line())
         return len(parts) > 1
 
@@ -109,10 +101,8 @@ def _is_spaced(tokens: list[Token]) -> bool:
     *earlier, before, token = tokens
     if token in (",", ")", "]", ":", ".") or before in ("(", "[", ".") or (before, token) == ("{", "}"):
         return False
-    if token == "(":
-        is_call = before.type == "ANNOTATION" or (before.isidentifier() and before not in RESERVED)
-        if is_call:
-            return False
+    if token == "(" and (before.type == "ANNOTATION" or (before.isidentifier() and before not in RESERVED)):
+        return False
     return before != "-" or not earlier or _ends_a_value(earlier[0])
 
 

@@ -162,6 +162,8 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
     if token.type == "STRAY":
         hint = _STRAYS.get(token, "remove it, or put the column name that holds it in backticks")
         return Diagnostic(span_of(file, token), f"unexpected character {str(token)!r}", hint)
+    if kind == "test" and token.type in ("PLUS", "STAR", "SLASH", "PERCENT"):
+        return Diagnostic(span_of(file, token), "a test's values are constants", "write the result")
     if token in RESERVED and "NAME" in expected and tokens[index + 1 : index + 2] in (["="], [":"], ["{"]):
         hint = f"choose another name; a column can keep this one in backticks: `{token}`"
         return Diagnostic(span_of(file, token), f"`{token}` is a reserved word", hint)
@@ -178,11 +180,11 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
 
 
 def _spell(expected: set[str]) -> str:
-    if {"NAME", "NUMBER"} <= expected:
+    if {"NAME", "NUMBER", "IF"} <= expected:
         return "an expression"
     if "DURATION" in expected:
         return "a duration such as `1h`"
-    if {"STRING", "NUMBER"} <= expected:
+    if {"STRING", "NUMBER"} <= expected and "NAME" not in expected:
         return "a value"
     if "GIVEN" in expected and "NAME" not in expected:
         return "`given`, `at`, `expect` or `}`"

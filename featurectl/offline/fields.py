@@ -28,7 +28,7 @@ def nested(record: Mapping[str, Any], name: str, path: str) -> Any:
     """The value at the path; or else under the whole path as one name, or under the column's own."""
     root, *steps = path.split(".")
     value: Any = record.get(root)
-    if steps and isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # JSON in a CSV file's cell.
+    if steps and isinstance(value, str | bytes):  # JSON in a CSV file's cell.
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
     is_inside = not steps or isinstance(value, _CONTAINERS)

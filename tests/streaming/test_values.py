@@ -155,4 +155,14 @@ def test_a_file_and_a_topic_agree_with_the_oracle_on_rocksdb(streaming):
     training = live.store.get_historical_features("s", as_spine(requests), time="t")
     assert scenario.mismatches(training, requests, events) == []
     newest = max(sent["t"] for sent in events)
+    # The oracle allows a sketch its error. The engines must agree exactly.
+    spine = as_spine(scenario.requests(60, newest + 1))
+    online, offline = (
+        live.store.get_online_features("s", spine, instant(newest + 1)),
+        live.store.get_historical_features("s", spine, "t"),
+    )
+    sketches = [
+        f"by_both__f{n}" for n, f in enumerate(scenario.features["by_both"]) if f.aggregate.startswith("approx")
+    ]
+    assert online.select(sketches) == offline.select(sketches)
     check_online(scenario, live.store, events, [newest + 1] * 3 + [newest + oracle.micros(w) for w in ("20h", "40d")])

@@ -53,7 +53,7 @@ def _check_count(node: syntax.Call, aggregate: Aggregate) -> None:
         return
     parts, example = ["one argument"] * bool(aggregate.accepts), ["COLUMN"] * bool(aggregate.accepts)
     if parameter:
-        parts.append(f"{'an optional' if parameter.default else 'its'} {parameter.name}")
+        parts.append(f"{'an optional ' * bool(parameter.default)}`{parameter.name}`")
         example.append(str(parameter.default or _EXAMPLES[parameter.kind]))
     given = f"but is given {len(node.args)}" if parameter else f"not {len(node.args)}"
     hint = f"write `{aggregate.name}({', '.join(example)})`"
@@ -74,7 +74,7 @@ def _bind_parameter(node: syntax.Expr, parameter: Parameter) -> Any:
     value = node.value if isinstance(node, syntax.Literal) else None
     if type(value) is not int or not parameter.least <= value <= parameter.most:
         hint = f"write a whole number from {parameter.least} to {parameter.most}"
-        raise Fault(node.span, f"`{node.span.text:.50}` cannot be the {parameter.name}", hint)
+        raise Fault(node.span, f"`{parameter.name}` cannot be {node.span.text:.50}", hint)
     return value
 
 

@@ -130,10 +130,18 @@ def column_reader(columns: Names[Column], computed: Mapping[str, Expr]) -> Resol
 def _bind_computed(node: syntax.Source, columns: Names[Column], faults: Faults) -> dict[str, Expr]:
     """Each may read the stored columns, and the computed ones above it."""
     computed: dict[str, Expr] = {}
+
+    def resolve(name: syntax.Name | syntax.FeatureRef) -> Expr:
+        if name.span.text in {one.name.text for one in node.computed} - columns.declared.keys():
+            raise Fault(
+                name.span, f"`{name.span.text}` is not computed yet", "define it above the column that reads it"
+            )
+        return column_reader(columns, computed)(name)
+
     for one in node.computed:
         with faults:
             try:
-                expr = ExpressionBinder(column_reader(columns, computed), False, faults).value(one.value)
+                expr = ExpressionBinder(resolve, False, faults).value(one.value)
             finally:
                 columns.declare(one.name)
             check_name(one.name)

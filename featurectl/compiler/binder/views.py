@@ -15,7 +15,7 @@ from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import Diagnostic, Fault, Span
 from featurectl.errors import closest
 
-_BUSY_EVENTS, _SLOW_BUSY_BYTES, _SLOW_BYTES = 100, 64_000, 4_000_000
+_BUSY_EVENTS, _SLOW_BUSY_BYTES, _SLOW_BYTES = 20, 50_000, 4_000_000
 
 
 @dataclass(frozen=True)
