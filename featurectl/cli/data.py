@@ -122,6 +122,8 @@ def join(
         result = open_store().join(
             service, spine, time, output, as_known=as_known, nulls=nulls or (), on_progress=progress
         )
+    for warning in result.warnings:
+        note(f"warning: {warning}")
     if as_json:
         print_json(result)
     else:

@@ -1,6 +1,7 @@
 """Commands about models: add, list, promote, retire and score."""
 
 import json
+import warnings
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -48,7 +49,10 @@ def add(
         encoding = store.fit_encoding(
             service, training, columns=columns, fill=filling, scale=scale, categories=categories or ()
         )
-        model = store.register_model(name, source, service, training, encoding=encoding)
+        with warnings.catch_warnings(record=True, category=UserWarning, action="default") as caught:
+            model = store.register_model(name, source, service, training, encoding=encoding)
+        for warning in [one for one in caught if str(one.message).startswith("model `")]:
+            note(f"warning: {warning.message}")
     else:
         raise typer.BadParameter("give --service and --training, or else only --task")
     role = next(one.role for one in store.list_models() if one.model == model)

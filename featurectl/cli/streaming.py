@@ -1,6 +1,7 @@
 """Commands about the stream: up, down, worker, rejects and gc."""
 
 import gc as collector
+import logging
 import signal
 from enum import StrEnum
 from pathlib import Path
@@ -87,6 +88,9 @@ def worker(
         log_as_json()
         monitor = Monitor(project)
         serve_metrics(metrics_host, metrics_port or _MONITOR_PORT, monitor)
+        logging.getLogger("featurectl.monitor").info(
+            "serving gauges on %s:%d", metrics_host, metrics_port or _MONITOR_PORT
+        )
         return monitor.run(stop_on_signal())
     if not project.workspace.settings.kafka_servers:
         raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")

@@ -23,6 +23,13 @@ class Distribution:
     values: list[float] | list[str]
     """Numbers in ascending order, or categories with the most frequent first."""
     counts: list[int]
+    draws: int | None = None
+    """How many of the rows are independent, if not all."""
+
+    @property
+    def size(self) -> int:
+        """Of the sample of values, as far as chance goes."""
+        return min(self.known, self.draws or self.known)
 
     @property
     def known(self) -> int:

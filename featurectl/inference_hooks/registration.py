@@ -1,6 +1,7 @@
 """Adds a model version. It is checked on its own training set first, and nothing is kept unless it passes."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from featurectl.inference_hooks.devices import require_torch
 from featurectl.inference_hooks.distributions import PROFILE_POINTS, SCORE, distribution
 from featurectl.inference_hooks.encoding import Encoding, encoding_for
 from featurectl.inference_hooks.oip.remote import SCHEMES, RemoteWorker
-from featurectl.inference_hooks.training import typed_columns
+from featurectl.inference_hooks.training import joined_as, typed_columns
 from featurectl.kernels.columns import vectors_from
 from featurectl.lifecycle.project import Project
 from featurectl.registry.models import Kind, ModelVersion, check_name
@@ -37,11 +38,20 @@ def register(
     columns, rows = typed_columns(training, encoding.columns)
     if not rows:
         raise InputError("the training set has no rows", "give the one that the model was trained on")
+    hashes, joined = column_hashes(plan, declared), joined_as(training)
+    if stale := [key for key in columns if joined.get(key, hashes[key]) != hashes[key]]:
+        hint = "join it again and retrain, or run `featurectl rollback`"
+        raise InputError(f"`{stale[0]}` has been redefined since the training set was joined", hint)
     chosen = np.sort(np.random.default_rng(0).choice(rows, min(rows, _SCORED_ROWS), replace=False))
     batch = Batch(encoding.encode({key: array.take(chosen) for key, array in columns.items()}, len(chosen)))
 
     with _draft(project, name) as folder:
         kind, origin, scores = _store(project, name, model, batch, folder)
+        if lost := int(np.isnan(scores).any(axis=1).sum()):
+            hint = "give the `encoding` that it was trained with, or have it fill nulls, which come as NaN"
+            warnings.warn(
+                f"model `{name}` scores NaN for {lost:,} of {len(scores):,} training rows: {hint}", stacklevel=3
+            )
         width = scores.shape[1] if scores.shape[1] > 1 else 0
         categories = {category.name for category in encoding.categories}
         profile = {key: distribution(array, key in categories, PROFILE_POINTS) for key, array in columns.items()}
@@ -50,7 +60,6 @@ def register(
         )
         write_json(folder / artifacts.PROFILE, profile | {SCORE: distribution(scored, most=PROFILE_POINTS)})
         write_json(folder / artifacts.ENCODING, encoding)
-        hashes = column_hashes(plan, declared)
         features = {key: hashes[key] for key in columns}
         return _add(project, ModelVersion(name, 0, kind, origin, "", width, service, features, ""), folder)
 

@@ -83,7 +83,7 @@ class Deployment:
         for hook in self.hooks:
             if hook.model.version == version:
                 return Deployment(Routing(version), hook)
-        hint = "promote it, if only with `--shadow`"
+        hint = "promote it, if only with `--shadow`. One that has just been promoted is in use once it is warm"
         raise NotFoundError(f"version {version} of model `{self.live.model.name}` is not in use", hint)
 
     def start(self, given: Given, deadline: float) -> Scoring:

@@ -1,11 +1,14 @@
 """Reads the columns of a training set, from any kind of frame or from a file."""
 
+import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from featurectl.compiler.plan import Column
 from featurectl.errors import InputError
@@ -42,3 +45,14 @@ def _read(path: Path, columns: Sequence[Column]) -> pa.Table:
             raise InputError(str(bad), "give the training set that `featurectl join` wrote")
         tables.append(pa.table({key: whole(array) for key, array in arrays.items()}))
     return pa.concat_tables(tables)
+
+
+def joined_as(training: Any) -> dict[str, str]:
+    """The hashes that the join has left on it. Only Arrow, pandas and Parquet can carry them."""
+    from featurectl.offline.training import STAMP
+
+    if isinstance(training, str | os.PathLike):
+        with suppress(pa.ArrowException, OSError):
+            training = pq.read_schema(training).empty_table()
+    metadata = training.schema.metadata if isinstance(training, pa.Table | pa.RecordBatch) else None
+    return dict(json.loads((metadata or {}).get(STAMP.encode()) or getattr(training, "attrs", {}).get(STAMP, "{}")))

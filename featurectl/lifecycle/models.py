@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 
 from featurectl.compiler.plan import Plan
 from featurectl.errors import ConflictError, InputError, suggest
@@ -65,9 +66,9 @@ def promote(
     require_sound(model, plan)
     if shadow and share is not None:
         raise InputError("a version cannot be both a shadow and a challenger", "give `shadow` or `share`")
-    if share is not None and not 0 < share < 1:
+    if share is not None and not (isinstance(share, Real) and 0 < float(share) < 1):
         hint = "give one such as 0.1. To end a split, promote or retire the challenger"
-        raise InputError(f"`share` is {share}, which is not between 0 and 1", hint)
+        raise InputError(f"`share` is {share!r}, which is not a number between 0 and 1", hint)
     if by and share is None:
         raise InputError("`by` is for a split", "give `share` too")
 

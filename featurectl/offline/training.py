@@ -1,5 +1,6 @@
 """Builds training sets: a spine in, the spine and its features out."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from featurectl.compiler.meaning import column_hashes
 from featurectl.compiler.plan import Plan, Service
 from featurectl.errors import InputError
 from featurectl.kernels.columns import raw_values
@@ -20,6 +22,9 @@ from featurectl.offline.spines import SpineFile, typed_spine
 from featurectl.offline.writers import format_of, open_writer
 from featurectl.workspace import Workspace
 
+STAMP = "featurectl.features"
+"""In a training set's metadata, where it has any: the hash of what each column meant when it was joined."""
+
 
 @dataclass(frozen=True)
 class Joined:
@@ -27,6 +32,7 @@ class Joined:
     rows: int
     features: int
     output: str
+    warnings: list[str]
 
 
 class TrainingSets:
@@ -34,14 +40,25 @@ class TrainingSets:
         self, workspace: Workspace, logs: Logs, plan: Plan, service: Service, time: str, as_known: bool
     ) -> None:
         self._workspace, self._service, self._time, self._as_known = workspace, service, time, as_known
+        self._stamp = {STAMP: json.dumps(column_hashes(plan, service))}
         self._columns = spine_columns(service, time)
+        sources = dict.fromkeys(plan.source(plan.view(lookup.view).source) for lookup in service.lookups)
+        self._warnings = [
+            f"source `{source.name}` has no `@arrived` column, so an event is known only from when it was ingested"
+            for source in sources
+            if as_known and not source.arrived
+        ]
         self._join = Join(plan, service, lambda name: logs.open(plan.source(name)))
 
     def from_frame(self, spine: Any) -> Any:
         frame = frame_of(spine, "the spine", self._columns)
         check_no_clash(self._service, frame.names, "the spine")
         typed = typed_spine(frame, self._columns, self._time)
-        return frame.extended(self._features(typed))
+        joined = frame.extended(self._features(typed))
+        if isinstance(joined, pa.Table | pa.RecordBatch):
+            return joined.replace_schema_metadata((joined.schema.metadata or {}) | {STAMP.encode(): self._stamp[STAMP]})
+        getattr(joined, "attrs", {}).update(self._stamp)
+        return joined
 
     def from_file(
         self, path: Path, output: Path, nulls: tuple[str, ...], progress: Callable[[int, int], None]
@@ -57,11 +74,11 @@ class TrainingSets:
             for piece in spine.slices(self._workspace.settings.memory * 3 // 8, self._join.bytes_per_row):
                 check_no_clash(self._service, piece.own.column_names, str(path))
                 features = self._features(piece.typed)
-                write(frame_of(piece.own, str(path)).extended(features).replace_schema_metadata())
+                write(frame_of(piece.own, str(path)).extended(features).replace_schema_metadata(self._stamp))
                 rows += piece.own.num_rows
                 progress(reader.position, reader.size)
                 del piece, features
-        return Joined(self._service.name, rows, len(self._service.outputs), str(output))
+        return Joined(self._service.name, rows, len(self._service.outputs), str(output), self._warnings)
 
     def _features(self, spine: dict[str, pa.Array]) -> pa.Table:
         known = AsKnown(raw_values(spine[self._time], np.int64)) if self._as_known else None

@@ -92,7 +92,7 @@ class ModelRecords:
         for model in reversed(found):
             if version in (None, model.version):
                 return model
-        raise NotFoundError(f"model `{name}` has no version {version}", f"its latest is {found[-1].version}")
+        raise NotFoundError(f"model `{name}` has no version {version!r}", f"its latest is {found[-1].version}")
 
     def routings(self) -> dict[str, Routing]:
         return {name: _routing(text) for name, text in self._stored().items()}

@@ -55,7 +55,7 @@ def _described(name: str, datatype: str, size: int) -> dict[str, Any]:
 
 async def _is_warm(desk: Desk, call: Call, name: str, version: str) -> bool:
     async with scores.deployed(desk, call, name, _version(version)) as deployment:
-        return deployment.is_warm
+        return deployment.is_warm and not deployment.live.model.broken_by(desk.project.registry.recent().plan)
 
 
 async def _infer(

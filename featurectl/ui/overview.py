@@ -52,7 +52,7 @@ class Overview:
             "models": versions,
             "freshness": _or_why(self._freshness),
             "entity": _or_why(lambda: self._entity(service, request, query.get("at")))
-            if service and "at" in query
+            if service and (request or "at" in query)
             else None,
         }
         if service is None:

@@ -122,18 +122,22 @@ class Of(torch.nn.Module):
     ("model", "fault"),
     [
         (torch.nn.Linear(7, 1), r"(?s)fails on its training set.*float32 \[rows, 4\]"),
-        (Of(lambda x: x - x.mean(0)), "depends on the other rows"),
+        (Of(lambda x: x - x.nanmean(0)), "depends on the other rows"),
         (Of(lambda x: x + torch.rand_like(x)), "nothing random"),
         (Of(lambda x: x if x.sum() > 0 else -x), "cannot export"),
         (Of(lambda x: (x, x)), "one tensor"),
         (Of(torch.sum), "one tensor"),
         (len, "cannot be of type"),
+        (Of(lambda x: torch.where(x.isnan(), x.nanmean(0), x)), "depends on the other rows"),
+        (Of(lambda x: x.view(len(x), -1)), r"not `len\(x\)`"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_model_that_cannot_be_served_is_refused(model, fault, tmp_path):
+    batch = rows(1_000, False)
+    batch.arrays[0][501, 2] = np.nan
     with pytest.raises(InputError, match=fault):
-        export.store(model, rows(100, False), tmp_path)
+        export.store(model, batch, tmp_path)
 
 
 def test_a_module_in_training_is_stored_for_evaluation_and_left_as_it_was(tmp_path):

@@ -80,6 +80,10 @@ def test_scores_in_process_follow_the_encoding_and_stop_if_the_plan_breaks_the_m
     run(folder, "apply", "--yes", "--force")
     with pytest.raises(ConflictError, match="trained on other features"):
         store.score("m", asked, NOW)
+    pq.write_table(training, folder / "old.parquet")
+    for old in (training, folder / "old.parquet"):
+        with pytest.raises(InputError, match="`spend__mean` has been redefined"):
+            store.register_model("m", module, "shop", old, encoding=encoding)
     store.rollback()
     assert_scores(store.score("m", asked, NOW), expected)
 
@@ -123,7 +127,8 @@ def test_versions_and_their_roles(store, training, folder):
 
 
 def test_weights_that_have_been_altered_are_not_run(store, training, folder):
-    store.register_model("m", Net(), "shop", training)
+    with pytest.warns(UserWarning, match=r"scores NaN for \d+ of 500 training rows"):
+        store.register_model("m", torch.nn.Linear(4, 1), "shop", training)
     [weights] = folder.rglob("model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + np.float32(7).tobytes())
     with pytest.raises(StoreError, match="missing or damaged"):

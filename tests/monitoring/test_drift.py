@@ -7,6 +7,7 @@ import subprocess
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +88,10 @@ def test_a_healthy_period_gives_no_alarm(store):
 def test_a_shift_is_flagged_on_that_feature_alone(store):
     report = json.loads(run(store.folder, "drift", "m", "--json", *period(store, 1), code=1).stdout)
     assert [one["feature"] for one in report["features"] if one["status"] != "ok"] == ["price"]
-    assert statuses(store.drift("shop", *store.marks[1:3], baseline=store.marks[0])) == {"price": "alarm"}
+    assert statuses(store.drift("shop", *store.marks[1:3], baseline=store.marks[0])) == {
+        "price": "alarm",
+        "basket": "alarm",
+    }
 
 
 def test_nulls_and_misses(store):
@@ -99,6 +103,17 @@ def test_nulls_and_misses(store):
 
 def test_too_small_a_sample_is_called_that(store):
     assert run(store.folder, "drift", "m", *period(store, 3)).stdout.count("too small a sample") == 4
+
+
+def test_many_lookups_of_a_few_entities_are_a_small_sample(logged):
+    store = logged(SHOP.replace("price =", "hour = hour(now())  price ="))
+    store.push("orders", {"user": USERS, "amount": range(len(USERS)), "t": now()})
+    for hours, users in enumerate((USERS, USERS[100:1_000:200] * 400), 1):
+        since = now()
+        store.get_online_features("shop", {"user": users, "basket": 1}, since + timedelta(hours=hours))
+    store.close()
+    report = store.drift("shop", since)
+    assert (report.alarms, statuses(report)["hour"]) == ([], "too_few")
 
 
 def test_thresholds_are_settings(store, monkeypatch):

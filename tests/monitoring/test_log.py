@@ -1,5 +1,8 @@
 """The feature log of a real server."""
 
+import subprocess
+import sys
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -66,3 +69,16 @@ def test_a_share_is_sampled_and_old_rows_expire(applied, monkeypatch):
     assert store.feature_log("s").num_rows == pytest.approx(400, abs=120)
     store.compact()
     assert store.feature_log("s").num_rows == 0
+
+
+def test_the_log_is_written_when_a_process_or_its_forked_child_ends(logged, folder):
+    script = f"""
+import multiprocessing, featurectl
+def look_up(key):
+    featurectl.FeatureStore({str(folder)!r}).get_online_features("s", dict(k=key, price=1))
+look_up("parent")
+multiprocessing.get_context("fork").Process(target=look_up, args=["child"]).start()
+"""
+    store = logged(PRICED)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
+    assert sorted(store.feature_log("s")["k"].to_pylist()) == ["child", "parent"]

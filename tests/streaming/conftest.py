@@ -122,7 +122,7 @@ class Streaming:
     def close(self):
         self._stack.close()
         if self.stream and self.stream.jobs.all():
-            self.apply(SOURCE)  # Frees Flink of its jobs.
+            self.apply("entity key { k: string }")  # Frees Flink of its jobs.
         self.store.close()
         self.project.close()
 

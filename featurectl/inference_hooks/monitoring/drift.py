@@ -1,7 +1,7 @@
 """Compares what was served with a model's training profile, or with an earlier period."""
 
-from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurectl.compiler import times
+from featurectl.compiler.plan import Service
 from featurectl.errors import InputError, NotFoundError, suggest
 from featurectl.inference_hooks import artifacts
 from featurectl.inference_hooks.artifacts import Artifacts, read_json
 from featurectl.inference_hooks.distributions import SCORE, Distribution, distribution
 from featurectl.inference_hooks.monitoring import statistics
+from featurectl.inference_hooks.monitoring.draws import draws
 from featurectl.inference_hooks.monitoring.statistics import Distance, Histogram
 from featurectl.inference_hooks.monitoring.stored import ServedRows
 from featurectl.inference_hooks.monitoring.tables import MODEL, VERSION, newest_column
@@ -23,7 +25,7 @@ from featurectl.offline.log import Range
 from featurectl.registry.models import ModelVersion, Routing
 from featurectl.settings import Settings
 
-_MOST_ROWS = 1_000_000
+_MOST_ROWS, _FEWEST_DRAWS = 1_000_000, 10
 Status = Literal["ok", "alarm", "too_few"]
 
 
@@ -75,6 +77,7 @@ class DriftReport:
 class _Period:
     rows: int = 0
     columns: dict[str, Distribution] = field(default_factory=dict)
+    draws: Counter[str] = field(default_factory=Counter)
     misses: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By reading, how many keys had no row, and how many there were."""
 
@@ -94,7 +97,7 @@ def drift(project: Project, name: str, within: Range, baseline: int | None, vers
         if trained
         else {}
     )
-    names = [*trained.features, *[SCORE] * bool(model)] if trained else [o.name for o in served.service.outputs]
+    names = [*trained.features, *[SCORE] * bool(model)] if trained else _columns(served.service)
     categories = {column for column, spread in profile.items() if spread.kind == "category"}
     if trained and baseline is None:
         base, described = (
@@ -106,6 +109,9 @@ def drift(project: Project, name: str, within: Range, baseline: int | None, vers
         end = times.format_time((within.since or 0) // times.SECOND * times.SECOND)
         base, described = _read(served, earlier, model, names, categories), f"what was served from {start} to {end}"
     now = _read(served, within, model, names, categories)
+    # A score moves with its slowest input.
+    now.draws[SCORE] = min((now.draws[name] for name in names if name != SCORE), default=0)
+    now.columns = {name: replace(spread, draws=now.draws[name]) for name, spread in now.columns.items()}
 
     features = [
         _compare("score" if n == SCORE else n, base.columns.get(n), now.columns.get(n), settings) for n in names
@@ -118,6 +124,11 @@ def drift(project: Project, name: str, within: Range, baseline: int | None, vers
         f"{m.view}: its miss rate is {m.rate:.1%}, and was {m.baseline_rate:.1%}" for m in misses if m.status == "alarm"
     ]
     return DriftReport(name, served.service.name, described, now.rows, features, misses, alarms)
+
+
+def _columns(service: Service) -> list[str]:
+    inputs = [column.name for column in service.inputs if column not in service.keys]
+    return [*(output.name for output in service.outputs), *inputs]
 
 
 def _model(project: Project, name: str, version: int | None) -> ModelVersion | None:
@@ -151,6 +162,7 @@ def _read(
             name for name in names if name == SCORE or name in logged.same or (model and name in model.features)
         ]:
             found[name] += rows[name].chunks
+        period.draws.update(draws(replace(logged, rows=rows)))
         for lookup in logged.service.lookups:
             has_key = np.all([known_in(rows[name].combine_chunks()) for name in lookup.columns], axis=0)
             has_row = known_in(rows[newest_column(lookup.name)].combine_chunks())
@@ -170,7 +182,9 @@ def _compare(name: str, base: Distribution | None, served: Distribution | None, 
     result.histogram = statistics.histogram(base, served)
     if min(base.rows, served.rows) < settings.drift_min_rows:
         return result
-    if statistics.rate_change(base.nulls, base.rows, served.nulls, served.rows).exceeds(settings.drift_rate):
+    if statistics.rate_change(base.nulls, base.rows, served.nulls, served.rows, served.draws).exceeds(
+        settings.drift_rate
+    ):
         result.reasons.append(f"its null rate is {result.null_rate:.1%}, and was {result.baseline_null_rate:.1%}")
 
     def judged(what: str, distance: Distance, threshold: float) -> float:
@@ -185,7 +199,7 @@ def _compare(name: str, base: Distribution | None, served: Distribution | None, 
         result.js = judged("JS", statistics.jensen_shannon(base, served), settings.drift_js)
         share, result.unseen = statistics.unseen(base, served)
         result.unseen_rate = judged("unseen categories", share, settings.drift_rate)
-    result.status = "alarm" if result.reasons else "ok" if has_values else "too_few"
+    result.status = "alarm" if result.reasons else "ok" if has_values and served.size >= _FEWEST_DRAWS else "too_few"
     return result
 
 

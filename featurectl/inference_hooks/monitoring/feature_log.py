@@ -4,12 +4,12 @@ Requests only add bytes to a bounded buffer. A process of its own writes them, b
 of a second of Python, which a thread would take from the requests.
 """
 
-import atexit
 import logging
 import pickle
 import random
 import threading
 import time
+from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -41,9 +41,10 @@ class FeatureLog:
     def start(self) -> None:
         with self._lock:
             if self._thread is None and not self._closed.is_set():
+                # Unlike `atexit`, this also runs when a worker of `multiprocessing` ends.
+                self._finalizer = Finalize(None, self.close, exitpriority=0)
                 self._thread = threading.Thread(target=self._write, name="feature log", daemon=True)
                 self._thread.start()
-                atexit.register(self.close)
 
     def record(self, answer: Answer) -> None:
         if self._random.random() < self.rate:
@@ -57,8 +58,8 @@ class FeatureLog:
     def close(self) -> None:
         """Returns once the buffer is written."""
         self._closed.set()
-        atexit.unregister(self.close)
         if self._thread:
+            self._finalizer.cancel()
             self._thread.join()
 
     def _add(self, answer: Answer, scored: "Scored | None") -> None:

@@ -34,13 +34,15 @@ def psi(base: Distribution, served: Distribution) -> Distance:
     edges = np.unique(_quantiles(base, np.arange(1, 10) / 10))
     before, after = (np.maximum(_binned(one, edges), _LEAST_SHARE) for one in (base, served))
     value = float(np.sum((after - before) * np.log(after / before)))
-    return Distance(value, _chi_squared(len(edges)) * _noise(base.known, served.known))
+    if min(base.size, served.size) < 5 * (len(edges) + 1):  # Chance alone leaves bins empty.
+        return Distance(value, math.inf)
+    return Distance(value, _chi_squared(len(edges)) * _noise(base.size, served.size))
 
 
 def kolmogorov_smirnov(base: Distribution, served: Distribution) -> Distance:
     points = np.concatenate([base.values, served.values])
     gap = np.abs(_at_most(base, points) - _at_most(served, points)).max()
-    return Distance(float(gap), 1.95 * math.sqrt(_noise(base.known, served.known)))
+    return Distance(float(gap), 1.95 * math.sqrt(_noise(base.size, served.size)))
 
 
 def jensen_shannon(base: Distribution, served: Distribution) -> Distance:
@@ -49,7 +51,7 @@ def jensen_shannon(base: Distribution, served: Distribution) -> Distance:
     middle = (before + after) / 2
     divergence = sum(np.sum(one[one > 0] * np.log2(one[one > 0] / middle[one > 0])) for one in (before, after)) / 2
     # Twice the chi-squared approximation, which is too low where categories are rare.
-    chance = _chi_squared(len(middle) - 1) * _noise(base.known, served.known) / (4 * math.log(2))
+    chance = _chi_squared(len(middle) - 1) * _noise(base.size, served.size) / (4 * math.log(2))
     return Distance(math.sqrt(max(0, divergence)), math.sqrt(chance))
 
 
@@ -59,15 +61,13 @@ def unseen(base: Distribution, served: Distribution) -> tuple[Distance, list[str
     new = {str(value): count for value, count in zip(served.values, served.counts, strict=True) if value not in known}
     # Good and Turing's estimate: as large a share is new as the baseline has seen only once.
     expected = (base.counts.count(1) + base.known - sum(base.counts)) / base.known
-    chance = expected + 3.3 * math.sqrt(max(expected, 0.01) * _noise(base.known, served.known))
+    chance = expected + 3.3 * math.sqrt(max(expected, 0.01) * _noise(base.size, served.size))
     return Distance(sum(new.values()) / served.known, chance), list(new)[:5]
 
 
-def rate_change(before: int, base_rows: int, after: int, rows: int) -> Distance:
-    pooled = (before + after) / (base_rows + rows)
-    return Distance(
-        abs(after / rows - before / base_rows), 3.3 * math.sqrt(pooled * (1 - pooled) * _noise(base_rows, rows))
-    )
+def rate_change(before: int, base_rows: int, after: int, rows: int, draws: int | None = None) -> Distance:
+    pooled, noise = (before + after) / (base_rows + rows), _noise(base_rows, min(rows, draws or rows))
+    return Distance(abs(after / rows - before / base_rows), 3.3 * math.sqrt(pooled * (1 - pooled) * noise))
 
 
 def histogram(base: Distribution, served: Distribution) -> Histogram | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,9 +25,10 @@ _CELLS = 40_000_000
 """About how many values are read at a time."""
 
 
-def instant(given: datetime | str, what: str) -> int:
+def instant(given: datetime | timedelta | str, what: str) -> int:
     """A time, or a duration before now."""
     ago = times.parse_duration(given) if isinstance(given, str) else None
+    ago = given // timedelta(microseconds=1) if isinstance(given, timedelta) else ago
     if ago is not None:
         return max(times.EARLIEST, times.now() - ago)
     try:

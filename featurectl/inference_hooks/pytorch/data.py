@@ -27,6 +27,8 @@ def tensors(encoding: Encoding, training: Any, label: str | None) -> tuple[torch
 
 def _labels(training: Any, label: str) -> Any:
     """Numbers or bools."""
+    if not isinstance(label, str):
+        raise InputError(f"`label` is {label!r}", "name one column of the training set")
     try:
         return typed_columns(training, [Column(label, FLOAT)])[0][label]
     except InputError as error:

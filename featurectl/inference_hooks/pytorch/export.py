@@ -30,6 +30,8 @@ _Scorer = Callable[[Batch], Scores]
 def store(model: Any, training: Batch, folder: Path) -> Scores:
     """`model` is a module, an exported program or a file's path. Returns its scores for `training`."""
     chosen = np.linspace(0, training.rows - 1, _SAMPLE_ROWS).astype(np.int64)
+    with_nulls = np.unique(np.isnan(training.arrays[0]).argmax(axis=0))[: _SAMPLE_ROWS // 4]
+    chosen[1 : 1 + len(with_nulls)] = with_nulls
     sample = Batch([array[chosen] for array in training.arrays])
     shapes = " and ".join(f"{array.dtype} [rows, {array.shape[1]}]" for array in sample.arrays)
     takes = f"it is given {shapes}, with any number of rows"
@@ -53,7 +55,8 @@ def store(model: Any, training: Batch, folder: Path) -> Scores:
             _write(program.run_decompositions({}), folder)
         save_file({str(n): tensor for n, tensor in enumerate(_tensors(sample))}, folder / artifacts.SAMPLE)
 
-        with _failing("the exported model fails on its training set", f"{takes}: export it with a dynamic dimension 0"):
+        remedy = "export it with a dynamic dimension 0" if expected is None else "write `x.shape[0]`, not `len(x)`"
+        with _failing("the exported model fails on its training set", f"{takes}: {remedy}"):
             steps, weights = load_steps(folder)
             module = graph.build(steps, weights, graph.inputs(steps), [len(steps) - 1], torch.device("cpu"))
             stored = _scorer(lambda *tensors: module(*tensors)[0])
@@ -80,7 +83,7 @@ def _check(stored: _Scorer, sample: Batch, expected: Scores | None) -> None:
     if expected is not None and not same(together, expected):
         hint = "in evaluation mode its score must follow from its input alone, with nothing random"
         raise InputError("the exported model gives other scores than the module", hint)
-    for start, stop in ((0, 1), (sample.rows - 1, sample.rows), (5, 8)):
+    for start, stop in (*((row, row + 1) for row in range(sample.rows)), (5, 8)):
         if not same(stored(sample.cut(start, stop)), together[start:stop]):
             hint = "requests are batched and split, so it must score each row alone, and with nothing random"
             raise InputError("the model's score for a row depends on the other rows", hint)
