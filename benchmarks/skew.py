@@ -23,7 +23,10 @@ def logging_all():
 
 
 async def overhead(plain, logging):
-    """A round spans two commits of the log, and the writer has finished before the other server's turn."""
+    """A round spans two commits of the log, and the writer has finished before the other server's turn.
+
+    The figures are the median round's, because one stall of a shared machine would decide a P99 of all.
+    """
     print("\nOpen loop over gRPC, without the log and with every request in it: p50 / p99 in ms")
     async with AsyncClient(plain.grpc) as without, AsyncClient(logging.grpc) as with_:
         sent = 0
@@ -41,7 +44,9 @@ async def overhead(plain, logging):
                     assert not logging.metric("featurectl_log_dropped_rows_total")
                     time.sleep(0.2)
                 time.sleep(1)
-            before, after = (np.percentile(found[1:], [50, 99]) * 1e3 for found in waits.values())
+            before, after = (
+                np.median(np.percentile(found[1:], [50, 99], axis=1), axis=1) * 1e3 for found in waits.values()
+            )
             added = 100 * (after[1] / before[1] - 1)
             print(
                 f"  {size:3} entities, {rate}/s: {before[0]:.2f} / {before[1]:.2f}, "

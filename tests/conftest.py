@@ -7,12 +7,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from featurectl import FeatureStore
+from tests.forked import run_forked
 from tests.services import redis_client, redis_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# The tests' JVMs are short-lived, and spend most of their time on checking and compiling classes.
+os.environ.setdefault(
+    "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SOURCE = """
@@ -51,11 +57,13 @@ def command(folder, *args):
     return [sys.executable, "-m", "featurectl", "-C", str(folder), *map(str, args)]
 
 
-def run(folder, *args, code=0):
-    """Runs the real command in a process of its own."""
-    result = subprocess.run(
-        command(folder, *args), capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=300
-    )
+def run(folder, *args, code=0, cold=False):
+    """Runs the real command in a process of its own. Unless `cold`, that has its libraries loaded already."""
+    if cold:
+        options = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL, "timeout": 600}
+        result = subprocess.run(command(folder, *args), **options)
+    else:
+        result = run_forked(["-C", str(folder), *map(str, args)])
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == code, result.stdout + result.stderr
     return result

@@ -6,14 +6,17 @@ import subprocess
 import sys
 import zipfile
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from tests.conftest import command, definitions, event, run, write_project
+from tests import conftest
+from tests.conftest import command, definitions, event, write_project
 
+run = partial(conftest.run, cold=True)
 ROOT = Path(__file__).parents[1]
 
 

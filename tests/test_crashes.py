@@ -1,7 +1,6 @@
 """SIGKILL at every point leaves the old state or the new one, and running the command again finishes the job."""
 
 import itertools
-import multiprocessing
 import shutil
 import signal
 import sqlite3
@@ -12,6 +11,7 @@ import pytest
 from featurectl import FeatureStore
 from tests import victim
 from tests.conftest import at, definitions, event, values, write_project
+from tests.forked import FORKS
 from tests.services import redis_client
 
 SECOND_VIEW = "view w from events by key { c = count() }  service both { use v.*, w.* }"
@@ -76,11 +76,9 @@ def test_killed_at_every_point(operation, applied, folder, tmp_path, online_url)
     # A push commits to the log first. Until it is repeated, or `materialize` runs, the online rows are the old ones.
     allowed = [old, new, *([(new[0], old[1])] if operation == "push" else [])]
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.warm", "tests.victim"])
     for point in itertools.count():
         copy = fresh_copy(str(point))
-        process = context.Process(target=victim.die_during, args=(copy, method, args(copy), kwargs, point))
+        process = FORKS.Process(target=victim.die_during, args=(copy, method, args(copy), kwargs, point))
         process.start()
         process.join()
         if process.exitcode == 0:

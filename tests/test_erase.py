@@ -1,5 +1,7 @@
 """After `erase`, nothing that featurectl stores holds the key."""
 
+import re
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -96,7 +98,8 @@ def test_another_entitys_key_of_the_same_name_is_left_alone(applied):
     store = applied(text)
     for source in ("users", "items"):
         store.push(source, [{"id": 7, "t": at(1)}])
-    assert store.erase("user", {"id": "7"}).events == {"users": 1}
+    result = store.erase("user", {"id": "7"})
+    assert (result.events, "items was not searched" in result.remains[0]) == ({"users": 1}, True)
     for entity, key, error, fault in [
         ("usr", {"id": 7}, NotFoundError, "did you mean `user`"),
         ("user", {"name": 7}, InputError, "give id=VALUE"),
@@ -105,3 +108,22 @@ def test_another_entitys_key_of_the_same_name_is_left_alone(applied):
     ]:
         with pytest.raises(error, match=fault):
             store.erase(entity, key)
+
+
+def test_the_key_is_found_as_an_id_within_a_pair_in_an_expression_and_under_an_old_name(applied, folder, monkeypatch):
+    monkeypatch.setenv("FEATURECTL_LOG_SAMPLE_RATE", "1")
+    text = """
+    entity user { name: string }  entity pair { name: string  item: int }  entity item { item: int }
+    source signups { name: string @id  item: int  t: timestamp @time }
+    source clicks { name: string  item: int  t: timestamp @time }
+    view latest from signups by item { names = last_k(coalesce(name, "guest"), 3) }
+    view clicked from clicks by pair { n = count() }
+    service items { use latest.* }  service pairs { use clicked.* }
+    """
+    store, row = applied(text), {"name": GONE, "item": 1, "t": at(1)}
+    for source, service in (("signups", "items"), ("clicks", "pairs")):
+        store.push(source, [row])
+        store.get_online_features(service, row)
+    store.close()
+    result = applied(re.sub(r"(user|pair|clicks) \{ name", r"\1 { uid", text)).erase("user", {"uid": GONE})
+    assert (result.events, result.logged_rows, holders(folder, "")) == ({"clicks": 1, "signups": 1}, 2, [])

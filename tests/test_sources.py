@@ -48,6 +48,12 @@ def test_nested_fields(applied, folder, way):
     assert values(store.get_online_features("s", {"k": ["a", "b"]})) == [("x", 7), (None, None)]
 
 
+def test_a_path_that_no_row_has_gets_a_warning(applied):
+    store = applied(definitions("c = count()", NESTED))
+    [warning] = store.push("events", [RECORDS[0] | {"card": {"ID": "a", "issuer": {"name": "x"}}}]).warnings
+    assert "nothing at `card.id`, so `k` is null" in warning
+
+
 def test_a_computed_column_is_its_expression(applied, folder):
     def with_rate(rate):
         computed = f"usd = x * {rate}  large = usd > 10  t: timestamp"

@@ -1,4 +1,4 @@
-"""Imported by the process that victims are forked from, so that each need not load the libraries and kernels."""
+"""Imported by the process that `forked.py` forks from, so that each fork need not load the libraries and kernels."""
 
 import importlib
 
@@ -6,6 +6,13 @@ import numpy as np
 
 from featurectl.kernels.sorting import group
 
-for module in ("featurectl.lifecycle.upkeep", "featurectl.registry.feast", "pyiceberg.io.pyarrow", "pandas", "redis"):
+for module in (
+    "featurectl.cli",
+    "featurectl.lifecycle.upkeep",
+    "featurectl.registry.feast",
+    "pyiceberg.io.pyarrow",
+    "pandas",
+    "redis",
+):
     importlib.import_module(module)
 group(np.zeros(1, np.int32), 1)

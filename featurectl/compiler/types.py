@@ -71,6 +71,6 @@ class Family:
 NUMBER = Family("a number", ("int", "float"))
 SCALAR = Family("a number, string, timestamp or bool", tuple(SCALARS))
 VECTOR = Family("a vector", ("vector",))
-ANY = Family("any value", (*SCALARS, "vector"))
+ANY = Family("a value other than a list or a map", (*SCALARS, "vector"))
 COLLECTION = Family("a list or a map", ("list", "map"))
 KEY = Family("a string, int, timestamp or bool", ("string", "int", "timestamp", "bool"))

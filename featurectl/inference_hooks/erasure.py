@@ -48,21 +48,25 @@ def erase(project: Project, entity: str, key: Mapping[str, Any], announce: Calla
 
 def _matches(subject: Subject, plan: Plan, service: Service) -> Iterator[Match]:
     """The requests for the entity, and the answers that hold its key, as another entity's `last_k` of it would."""
-    holders = set()
+    holders, key = set(), subject.key_in(plan)
     for lookup in service.lookups:
         view = plan.view(lookup.view)
-        if subject.keys(view):
+        if subject.owns(plan, view):
             pairs = zip(view.keys, lookup.columns, strict=True)
-            yield {column: subject.key[key.name] for key, column in pairs if key.name in subject.key}
+            yield {column: key[one.name] for one, column in pairs if one.name in key}
         columns = {name for match in subject.matches(plan, plan.source(view.source)) for name in match}
         for feature in map(view.feature, lookup.features):
             gives_values = feature.type.item or AGGREGATES[feature.aggregate].ordered or feature.type == STRING
-            if gives_values and feature.argument and feature.argument.value in columns:
+            if (
+                gives_values
+                and feature.argument
+                and columns & {leaf.value for leaf in feature.argument.leaves("column")}
+            ):
                 holders.add(f"{lookup.name}.{feature.name}")
-    if set(subject.entity.keys) <= set(service.inputs):
-        yield subject.key
-    if len(subject.key) == 1:
-        [value] = subject.key.values()
+    if key.keys() <= {column.name for column in service.inputs if column not in service.keys}:
+        yield key
+    if len(key) == 1:
+        [value] = key.values()
         for output in service.outputs:
             type_ = columns_of(service)[output.name].type
             reads_one = any(leaf.value in holders for leaf in output.expr.leaves("feature"))

@@ -41,16 +41,38 @@ class Subject:
         self.entity = entities[name]
         self.key = _key(self.entity, given)
 
-    def keys(self, view: View) -> bool:
-        return self.entity.name in view.entities and self.key.keys() <= {key.name for key in view.keys}
+    def key_in(self, plan: Plan) -> dict[str, pa.Scalar]:
+        """Under the names that its columns had in that plan."""
+        for entity in plan.entities:
+            if entity.name == self.entity.name and _types(entity) == _types(self.entity):
+                names = [key.name for key in entity.keys]
+                return self.key if set(names) == self.key.keys() else dict(zip(names, self.key.values(), strict=True))
+        return self.key
+
+    def owns(self, plan: Plan, view: View) -> bool:
+        """Whether the view is keyed by it, alone or within an entity that has more keys."""
+        wanted = self.key_in(plan).keys()
+        entities = [{key.name for key in one.keys} for one in plan.entities if one.name in view.entities]
+        is_within = any(wanted < names for names in entities)
+        return (self.entity.name in view.entities or is_within) and wanted <= {key.name for key in view.keys}
 
     def matches(self, plan: Plan, source: Source) -> list[Match]:
         """By the columns that its views are keyed on, and by those with the key's own names."""
-        views = [view for view in plan.views if view.source == source.name]
-        found = [{k.column: self.key[k.name] for k in v.keys if k.name in self.key} for v in views if self.keys(v)]
-        others = {key.column for view in views if not self.keys(view) for key in view.keys}
-        is_another = self.key.keys() <= {*others, source.id}  # As when two entities both have a key called `id`.
-        return found + [self.key] * (set(self.entity.keys) <= set(source.columns) and not is_another)
+        key, views = self.key_in(plan), [view for view in plan.views if view.source == source.name]
+        found = [{k.column: key[k.name] for k in v.keys if k.name in key} for v in views if self.owns(plan, v)]
+        return found + [key] * (self.is_named_in(plan, source) and not self.is_doubtful(plan, source))
+
+    def is_named_in(self, plan: Plan, source: Source) -> bool:
+        return self.key_in(plan).keys() <= {column.name for column in source.columns}
+
+    def is_doubtful(self, plan: Plan, source: Source) -> bool:
+        """As when two entities both have a key called `id`, or that is the event's own."""
+        others = [view for view in plan.views if view.source == source.name and not self.owns(plan, view)]
+        return self.key_in(plan).keys() <= {key.column for view in others for key in view.keys} | ({source.id} & {"id"})
+
+
+def _types(entity: Entity) -> list[str]:
+    return sorted(str(key.type) for key in entity.keys)
 
 
 def _key(entity: Entity, given: Mapping[str, Any]) -> dict[str, pa.Scalar]:
@@ -75,6 +97,12 @@ def erase_events(project: Project, subject: Subject, announce: Callable[[str], N
             for source in past.sources:
                 known = matches.setdefault(source.name, [])
                 known += [match for match in subject.matches(past, source) if match not in known]
+        for source in [one for one in plan.sources if subject.is_named_in(plan, one)]:
+            if subject.key not in matches[source.name]:
+                named = ", ".join(f"`{name}`" for name in subject.key)
+                result.remains.append(
+                    f"Source {source.name} was not searched by {named}, which there is another's key."
+                )
         heads = zip(plan.views, project.generations(applied.namespace).heads(plan.views), strict=True)
         held = {view.source: head.generation.until for view, head in heads if head.generation}
         for source in [source for source in sources.values() if matches.get(source.name)]:

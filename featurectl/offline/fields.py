@@ -48,28 +48,37 @@ def flattened(frame: Frame, source: Source) -> Frame:
 
 
 class _Flattened(Frame):
+    """It has a nested column only if some row has a value for it."""
+
     def __init__(self, frame: Frame, source: Source) -> None:
-        self._frame, self._paths, self.is_sparse = frame, dict(source.paths), frame.is_sparse
-        self._given = {
-            name: [n for n in dict.fromkeys((path.partition(".")[0], path, name)) if n in frame.names]
-            for name, path in source.paths
-        }
-        used = {n for given in self._given.values() for n in given} - {column.name for column in source.columns}
-        names = [*(n for n in frame.names if n not in used), *(n for n, given in self._given.items() if given)]
-        super().__init__(frame.data, dict.fromkeys(names), frame.rows)
+        self._frame, self.is_sparse = frame, frame.is_sparse
+        found = {name: _column(frame, name, path) for name, path in source.paths}
+        self._found = {name: raw for name, raw in found.items() if _has_values(raw)}
+        used = {column.name for column in given_columns(source)} - {column.name for column in source.columns}
+        super().__init__(
+            frame.data, [*(n for n in frame.names if n not in used and n not in found), *self._found], frame.rows
+        )
 
     def column(self, name: str) -> Raw:
-        if name not in self._paths:
-            return self._frame.column(name)
-        path, columns = self._paths[name], {given: self._frame.column(given) for given in self._given[name]}
-        (given, raw), (root, *steps) = next(iter(columns.items())), path.split(".")
-        if len(columns) == 1 and (given != root or not steps):
-            return raw
-        if len(columns) == 1 and isinstance(raw, pa.StructArray):
-            with suppress(pa.ArrowException):  # A list is on the way, or the field is missing.
-                return pc.struct_field(raw, steps)
-        values = [c if isinstance(c, list) else c.to_pylist(maps_as_pydicts="lossy") for c in columns.values()]
-        return [nested(dict(zip(columns, row, strict=True)), name, path) for row in zip(*values, strict=True)]
+        return self._found[name] if name in self._found else self._frame.column(name)
 
     def extended(self, columns: pa.Table) -> Any:
         return self._frame.extended(columns)
+
+
+def _column(frame: Frame, name: str, path: str) -> Raw:
+    root, *steps = path.split(".")
+    columns = {given: frame.column(given) for given in (root, path, name) if given in frame.names}
+    if len(columns) == 1:
+        [(given, raw)] = columns.items()
+        if given != root or not steps:
+            return raw
+        if isinstance(raw, pa.StructArray):
+            with suppress(pa.ArrowException):  # A list is on the way, or the field is missing.
+                return pc.struct_field(raw, steps)
+    values = [c if isinstance(c, list) else c.to_pylist(maps_as_pydicts="lossy") for c in columns.values()]
+    return [nested(dict(zip(columns, row, strict=True)), name, path) for row in zip(*values, strict=True)]
+
+
+def _has_values(raw: Raw) -> bool:
+    return any(value is not None for value in raw) if isinstance(raw, list) else bool(raw.null_count < len(raw))

@@ -53,12 +53,10 @@ def checked(plan: Plan, source: Source, events: Any) -> tuple[pa.Table, list[str
     """The events of a push, typed, and any warnings. One bad event refuses them all."""
     what = f"the push to `{source.name}`"
     frame = flattened(frame_of(events, what, given_columns(source)), source)
-    warnings = []
-    if frame.is_sparse or isinstance(events, Mapping):
-        warnings = _absent_columns(plan, source, frame.names, what)
-        raw = declared_columns(frame, source)
-    else:
-        raw = {column.name: frame.require(column.name, what) for column in source.columns}
+    if not frame.is_sparse and not isinstance(events, Mapping):
+        for column in [column for column in source.columns if column.name not in dict(source.paths)]:
+            frame.require(column.name, what)
+    warnings, raw = _absent_columns(plan, source, frame.names, what), declared_columns(frame, source)
     table, problems = gate.validate(source, raw, times.now())
     for row, problem in problems.items():
         raise refused(source, row, problem)
@@ -183,11 +181,17 @@ def _absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str)
     keys = {key.column for view in plan.views if view.source == source.name for key in view.keys}
     strangers = [str(name) for name in given if name not in declared]
     absent = [name for name in declared if given and name not in given]
-    for name in absent:
+    paths = dict(source.paths)
+    for name in [name for name in absent if name not in paths]:
         if match := closest(name, strangers, cutoff=0 if keys <= set(absent) and name in keys else 0.8):
             hint = f"rename `{match}` to `{name}`; if they differ, give `{name}` as null"
             raise InputError(f"{what} has no column `{name}`, but has `{match}`", hint)
-    return [f"{what} has no `{name}`, so it is null" for name in absent]
+    return [
+        f"{what} has nothing at `{paths[name]}`, so `{name}` is null"
+        if name in paths
+        else f"{what} has no `{name}`, so it is null"
+        for name in absent
+    ]
 
 
 def _set_aside(rows: list[BadRow], path: Path) -> None:

@@ -12,7 +12,7 @@ from featurectl.kernels.columns import Bools, flags, whole
 from featurectl.offline import compaction
 from featurectl.offline.catalog import Logs
 from featurectl.offline.datafiles import read_file
-from featurectl.offline.log import Log, Range
+from featurectl.offline.log import Log, Range, float_twin
 
 Match = Mapping[str, pa.Scalar]
 """A row matches if each of these columns has that value, or is a list or a map that holds it."""
@@ -20,6 +20,12 @@ Match = Mapping[str, pa.Scalar]
 
 def remove_rows(logs: Logs, source: Source, matches: Collection[Match]) -> int:
     """Returns how many. It is one commit, and a run that is killed after that is finished by the next."""
+    widened = [
+        {float_twin(name): value.cast(pa.float64(), safe=False) for name, value in match.items()}
+        for match in matches
+        if all(value.type == pa.int64() for value in match.values())
+    ]
+    matches = [*matches, *widened]
     names = sorted({name for match in matches for name in match})
 
     def rewrite(log: Log) -> int:

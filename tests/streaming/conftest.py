@@ -26,7 +26,7 @@ shares_services = pytest.mark.xdist_group("services")
 def stack(folder):
     """Yields what `up` reports."""
     try:
-        yield json.loads(run(folder, "up", "--detach", "--json").stdout)
+        yield json.loads(run(folder, "up", "--detach", "--json", cold=True).stdout)
     finally:
         run(folder, "down")
 

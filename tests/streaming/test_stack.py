@@ -153,7 +153,7 @@ def test_missing_programs_are_named(folder, monkeypatch, tmp_path):
 
 
 def test_the_demo(tmp_path):
-    result = run(tmp_path, "demo", "--stream", "--json")
+    result = run(tmp_path, "demo", "--stream", "--json", cold=True)
     report = json.loads(result.stdout)
     assert (report["mismatches"], report["replayed"] > 800, report["compared"] > 10_000) == (0, True, True)
     assert len({line for line in result.stderr.splitlines() if line.startswith("EWR")}) > 3

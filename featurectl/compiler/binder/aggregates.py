@@ -55,7 +55,7 @@ def _check_count(node: syntax.Call, aggregate: Aggregate) -> None:
     if parameter:
         parts.append(f"{'an optional ' * bool(parameter.default)}`{parameter.name}`")
         example.append(str(parameter.default or _EXAMPLES[parameter.kind]))
-    given = f"but is given {len(node.args)}" if parameter else f"not {len(node.args)}"
+    given = f"but has {len(node.args)} in its brackets" if parameter else f"not {len(node.args)}"
     hint = f"write `{aggregate.name}({', '.join(example)})`"
     raise Fault(node.span, f"`{aggregate.name}` takes {' and '.join(parts)}, {given}", hint)
 
