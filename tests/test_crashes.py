@@ -42,8 +42,13 @@ def stored_keys(folder, url):
         return online.execute("SELECT count(*) FROM online_rows").fetchone()[0]
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-def test_killed_at_every_point(operation, applied, folder, tmp_path, online_url):
+# `ingest` and `compact` do not touch the online store.
+@pytest.mark.parametrize(
+    ("operation", "kind"),
+    [(name, kind) for name in OPERATIONS for kind in ("sqlite", "redis")[: 1 + (name not in ("ingest", "compact"))]],
+)
+def test_killed_at_every_point(operation, kind, applied, folder, tmp_path, request):
+    online_url = request.getfixturevalue("redis_url") if kind == "redis" else "sqlite:///.featurectl/online.db"
     store = applied(definitions("f = sum(x)") + SECOND_VIEW, online_url)
     store.push("events", [event("a", 10, 1, id="e1")])
     (folder / "later.csv").write_text(

@@ -14,7 +14,7 @@ def features(row):
 
 
 def test_the_suite_covers_every_function():
-    assert KERNELS.keys() | {"now"} == FUNCTIONS.keys()
+    assert KERNELS.keys() | {"now", "get"} == FUNCTIONS.keys()
     texts = " ".join(text for text, _ in EXPRESSIONS)
     assert [name for name in KERNELS if name.removeprefix("unary ") not in texts] == []
 

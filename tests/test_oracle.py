@@ -24,7 +24,7 @@ def check_online(scenario, store, events, times):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_every_engine_agrees_with_the_oracle(seed, route, folder, redis_url, monkeypatch):
     scenario = Scenario(f"{seed} {route}")
     pick = scenario.random

@@ -6,7 +6,7 @@ No text of a user's is ever part of a query: columns go by their Iceberg field i
 import glob
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -111,7 +111,8 @@ def connect(workspace: Workspace) -> Iterator[Duck]:
         }
         try:
             with duckdb.connect(config=config) as connection, ExitStack() as threads:
-                connection.execute("SET enable_progress_bar = false")
+                with suppress(duckdb.InvalidInputException):  # In Jupyter without ipywidgets, where it is off.
+                    connection.execute("SET enable_progress_bar = false")
                 yield Duck(connection, scratch, threads)
         except duckdb.OutOfMemoryException:
             raise StoreError("sorting the events needs more memory", "raise the setting `memory`") from None

@@ -34,7 +34,7 @@ class Batcher:
 
     def add(self, lookup: Waiting, columns: Sequence[Column]) -> None:
         """It can be joined to others if each of the service's columns is a list with a value for each row."""
-        given = [lookup.request.get(column.name) for column in columns]
+        given = [lookup.request.get(column.name) for column in columns] if lookup.rows else []
         if given and all(type(v) is list for v in given) and not any(column.type.size for column in columns):
             lookup.names = tuple(column.name for column in columns)
             lookup.kind = lookup.kind, lookup.names

@@ -30,7 +30,7 @@ def store(logged, redis_url):
 
 
 def test_a_healthy_run_gives_no_alarm(logged, folder):
-    scenario = Scenario("healthy", origin=times.now() - 8 * times.DAY)
+    scenario = Scenario("healthy", origin=times.now() - 15 * times.DAY)
     store = logged(scenario.text)
     for start in range(0, 150, 50):
         store.push("events", as_records(scenario.events[start : start + 50]))

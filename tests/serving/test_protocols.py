@@ -1,6 +1,7 @@
 """Every client gets the oracle's values from one real server."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import warnings
@@ -44,6 +45,9 @@ def scenario():
     """Its events are far from any window's edge, so that the clock may move while a test runs."""
     made = Scenario("serving", origin=times.now() - oracle.micros("20d"))
     made.events = [event for event in made.events if made.origin - oracle.micros("7d") < event["t"] < made.origin]
+    # Decay would move with it too. Maps and lists of times are left to `test_collections.py`.
+    for features in made.features.values():
+        features[:] = [f for f in features if not re.match(r"decayed|histogram|\w+\(t, ", f.text)]
     return made
 
 
