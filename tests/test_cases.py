@@ -36,6 +36,21 @@ CASES = {
         [[("a", 0, 5)]],
         [("a", 30, (1, 5, 5)), ("a", 120, (0, 0, None))],
     ),
+    "lists keep the order of ties, skip nulls, and empty out": (
+        "recent = last_k(x, 3) over 60s  early = first_k(x, 2) over 60s  seen = last_distinct(x, 3) over 60s",
+        [[("a", 10, 2), ("a", 10, 4), ("a", 11, None)], [("a", 10, 4), ("a", 5, 9)]],
+        [("a", 12, ([4, 4, 2], [9, 2], [4, 2, 9])), ("a", 200, ([], [], []))],
+    ),
+    "caps hold, and repeats count": (
+        "kinds = count_distinct(x, 2)  top = top_k(x, 3)  counts = histogram(x, 2)  median = percentile(x, 0.5)",
+        [[("a", 1, 7), ("a", 2, 7), ("a", 3, 3)], [("a", 4, -0.0), ("a", 5, 0.0)]],
+        [("a", 6, (2, [7, 7, 3], [(0, 2), (3, 1)], 3)), ("b", 6, (0, [], [], None))],
+    ),
+    "decay goes on with no event": (
+        "heat = decayed_sum(x, 10s)",
+        [[("a", 10, 4)], [("a", 0, 8)]],
+        [("a", 20, (4,)), ("a", 40, (1,))],
+    ),
     "large values leave no trace": (
         "f = sum(x) over 10s",
         [[("a", 0, 1e18), ("a", 100, 1), ("a", 101, 1)]],

@@ -30,6 +30,7 @@ SHOP = f"""
 entity user {{ user: string }}
 source orders {{ user: string  amount: float  city: string  t: timestamp @time }}
 view spend from orders by user {{
+  @owner("<b>risk</b>")
   mean = avg(amount) over 1d
   city = last(city) where city != "</pre>{HTML}"
 }}
@@ -176,6 +177,7 @@ def test_the_page_in_a_browser(store, browser):
         assert edges == ["orders → spend", "spend → shop", "shop → m"]
         page.click("#lineage a[href='#view-spend']")
         assert f"</pre>{HTML}" in page.inner_text("pre:target")
+        assert '@owner("<b>risk</b>")' in page.inner_text("pre:target")
         assert "2,001" in page.inner_text("#freshness")
         assert "price: " in "".join(page.locator(".drift .alarm").all_inner_texts())
         assert HTML in page.text_content(".drift figure:has-text('spend__city')")

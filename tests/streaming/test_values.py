@@ -18,6 +18,9 @@ pytestmark = shares_services
 FEATURES = """
 total = sum(x)  latest = last(x)  events = count()  ttl = last(x) over 60s  brief = sum(x) over 10s
 c = count() over 60s  f = sum(x) over 60s  m = max(x) over 60s  variance = variance(x)  spread = stddev(x) over 1m
+recent = last_k(x, 3) over 60s  early = first_k(x, 2) over 60s  seen = last_distinct(x, 3) over 60s
+kinds = count_distinct(x, 2)  top = top_k(x, 3)  counts = histogram(x, 2)  median = percentile(x, 0.5)
+heat = decayed_sum(x, 10s)
 """
 # For each case, the features above that it is about.
 COLUMNS = {
@@ -30,6 +33,9 @@ COLUMNS = {
     "an older write loses": "latest",
     "ttl": "ttl",
     "an idle key empties": "c f m",
+    "lists keep the order of ties, skip nulls, and empty out": "recent early seen",
+    "caps hold, and repeats count": "kinds top counts median",
+    "decay goes on with no event": "heat",
     "large values leave no trace": "brief",
     "variance does not cancel": "variance spread",
 }
@@ -106,8 +112,8 @@ def test_ties_across_partitions_are_broken_alike_online_and_offline(live):
         live.send(*(message(f"tie {key}", 5, x) for key in range(10)), partition=x % 3)
     live.store.materialize()
     for key in (f"tie {number}" for number in range(10)):
-        assert served(live.store, [key], at(10**6)) == [pytest.approx(trained(live, key))]
-        assert trained(live, key)[2] == 60
+        [online], offline = served(live.store, [key], at(10**6)), trained(live, key)
+        assert (online[:10], online[10:], offline[2]) == (pytest.approx(offline[:10]), offline[10:], 60)
 
 
 def test_sums_that_overflow_do_not_stop_the_writer(live):
