@@ -6,24 +6,21 @@ import subprocess
 import sys
 import zipfile
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from tests import conftest
-from tests.conftest import command, definitions, event, write_project
+from tests.conftest import command, definitions, event, run, write_project
 
-run = partial(conftest.run, cold=True)
 ROOT = Path(__file__).parents[1]
 
 
 def follow(folder, output):
     """Runs the commands that `output` suggests, and returns what each printed."""
     steps = [shlex.split(line, comments=True) for line in output.partition("Try next:")[2].splitlines()]
-    return [run(folder, *step[1:]).stdout for step in steps if step[:1] == ["featurectl"]]
+    return [run(folder, *step[1:], cold=True).stdout for step in steps if step[:1] == ["featurectl"]]
 
 
 def as_json(folder, *args, code=0):

@@ -132,7 +132,7 @@ def _plain(array: pa.Array) -> list[Any]:
     return listed(array)
 
 
-def as_json(found: Sequence[Result]) -> dict[str, Any]:
+def as_json(found: Sequence[Result], keeps_empty: bool) -> dict[str, Any]:
     stamps: dict[int, list[str]] = {}
     for result in found:
         if id(result.seconds) not in stamps:
@@ -142,7 +142,7 @@ def as_json(found: Sequence[Result]) -> dict[str, Any]:
         "metadata": {"feature_names": [result.name for result in found]},
         "results": [
             {
-                "values": result.values,
+                "values": result.values if keeps_empty or not result.type.item else [v or None for v in result.values],
                 "statuses": list(map(STATUSES.__getitem__, result.statuses)),
                 "event_timestamps": stamps[id(result.seconds)],
             }

@@ -60,6 +60,9 @@ class FeastLookupRequest(BaseModel):
     feature_service: str | None = None
     features: list[str] | None = None
     full_feature_names: bool = False
+    include_feature_view_version_metadata: bool | None = Field(
+        None, description="Feast's remote store sends this. It cannot read an empty list or map, so it gets null."
+    )
 
 
 class FeastPushRequest(BaseModel):

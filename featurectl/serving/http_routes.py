@@ -94,7 +94,8 @@ def http_app(desk: Desk) -> FastAPI:
             chosen = feast_protocol.selection(body.feature_service, body.features or (), given)
 
             def reply(answer: Answer) -> Response:
-                return _json(feast_protocol.as_json(feast_protocol.results(answer, given, body.full_feature_names)))
+                found = feast_protocol.results(answer, given, body.full_feature_names)
+                return _json(feast_protocol.as_json(found, body.include_feature_view_version_metadata is None))
 
             return await desk.lookup(call, chosen, given, None, reply)
 

@@ -75,7 +75,7 @@ def columns_of(requests):
     return {name: [request[name] for request in requests] for name in ("k", "k2", "j")}
 
 
-def check_feast(scenario, server, requests, found):
+def check_feast(scenario, server, requests, found, empty):
     """Feast has times in whole seconds, and otherwise the values that the oracle has been checked against."""
     ours = FeatureStore(server.folder).get_online_features("s", columns_of(requests))
     assert scenario.mismatches(ours, requests, scenario.events) == []
@@ -83,7 +83,7 @@ def check_feast(scenario, server, requests, found):
         plain = [
             [int(v.timestamp()) if isinstance(v, datetime) else v for v in side] for side in (found[name], expected)
         ]
-        assert plain[0] == plain[1], name
+        assert plain[0] == [empty if value == [] else value for value in plain[1]], name
 
 
 def test_our_clients(scenario, server):
@@ -242,7 +242,7 @@ def test_feasts_stubs(scenario, server, feast_sdk):
         stub = ServingServiceStub(channel)
         ask = lambda **fields: stub.GetOnlineFeatures(messages.GetOnlineFeaturesRequest(**fields))  # noqa: E731
         reply = ask(feature_service="s", entities=entities, full_feature_names=True)
-        check_feast(scenario, server, requests, OnlineResponse(reply).to_dict())
+        check_feast(scenario, server, requests, OnlineResponse(reply).to_dict(), [])
         users = {"user": repeated("string_val", ["ann", "bob", "nobody"])}
         reply = ask(features={"val": ["spend:latest", "spend:orders"]}, entities=users)
         assert reply.metadata.feature_names.val == ["user", "latest", "orders"]
@@ -263,10 +263,9 @@ def test_feasts_sdk_through_its_remote_store_and_our_plugins(scenario, server, f
     remote = {"project": "featurectl", "provider": "local", "entity_key_serialization_version": 3}
     remote |= {"registry": plugged.config.registry.model_dump(), "online_store": {"type": "remote", "path": server.url}}
     service, requests = plugged.get_feature_service("s"), scenario.requests(20, times.now())
-    for store in (plugged, feast_sdk.FeatureStore(config=feast_sdk.RepoConfig(**remote))):
-        check_feast(
-            scenario, server, requests, store.get_online_features(service, columns_of(requests), True).to_dict()
-        )
+    for store, empty in ((plugged, []), (feast_sdk.FeatureStore(config=feast_sdk.RepoConfig(**remote)), None)):
+        found = store.get_online_features(service, columns_of(requests), True).to_dict()
+        check_feast(scenario, server, requests, found, empty)
         found = store.get_online_features(["spend:latest"], [{"user": "ann"}, {"user": "nobody"}])
         assert found.to_dict() == {"user": ["ann", "nobody"], "latest": [4, None]}
 
