@@ -27,6 +27,7 @@ from tests.serving.conftest import serving
 
 LOOKUPS = {1: (2_000, 2), 100: (300, 10), 1_000: (60, 20)}
 ROWS, SECONDS, P99_MS, YARDSTICK = 100, 12, 50, 810_000
+REFUSED = 1e6
 
 
 class Http:
@@ -104,7 +105,7 @@ async def waits_at(ask, rate, size, seconds):
             await ask(keys)
             waits.append(time.monotonic() - due)
         except OverloadError:
-            waits.append(1e6)
+            waits.append(REFUSED)
 
     async with asyncio.TaskGroup() as tasks:
         for number, keys in enumerate(requests):
@@ -122,7 +123,9 @@ async def highest_rate(ask, rate):
     best, misses = (0, np.nan), 0
     while misses < 3:
         p99 = await open_loop(ask, rate)
-        print(f"  {rate * ROWS:9,.0f} rows/s: P99 {p99:.1f} ms" if p99 < 1e6 else f"  {rate * ROWS:9,.0f}: refusals")
+        print(
+            f"  {rate * ROWS:9,.0f} rows/s: P99 {p99:.1f} ms" if p99 < REFUSED else f"  {rate * ROWS:9,.0f}: refusals"
+        )
         best, misses = ((rate, p99), 0) if p99 <= P99_MS else (best, misses + 1)
         rate *= 1.1
     return best

@@ -10,12 +10,12 @@ import uvloop
 
 from benchmarks.measure import alternating, verdict
 from benchmarks.online import ENTITIES, EVENTS_PER_ENTITY, MINUTE, our_store
-from benchmarks.serve import waits_at
+from benchmarks.serve import REFUSED, waits_at
 from featurectl import AsyncClient, FeatureStore
 from tests.services import redis_server
 from tests.serving.conftest import serving
 
-RATES, ROUNDS, SECONDS, LOGGED = {1: 500, 100: 200}, 8, 6, 1_000_000
+RATES, ROUNDS, SECONDS, LOGGED = {1: 200, 100: 150}, 10, 6, 1_000_000
 
 
 def logging_all():
@@ -25,34 +25,31 @@ def logging_all():
 async def overhead(plain, logging):
     """A round spans two commits of the log, and the writer has finished before the other server's turn.
 
-    The figures are the median round's, because one stall of a shared machine would decide a P99 of all.
+    The figures are the median round's, because one stall of a shared machine would decide a P99 of all. The plain
+    server has two turns in each round, and their difference shows the noise.
     """
-    print("\nOpen loop over gRPC, without the log and with every request in it: p50 / p99 in ms")
+    print("\nOpen loop over gRPC, with every request in the log: p50 / p99 in ms, and the change in p99")
     async with AsyncClient(plain.grpc) as without, AsyncClient(logging.grpc) as with_:
-        sent = 0
+        turns, sent = {"no log": without, "logged": with_, "no log, again": without}, 0
         for size, rate in RATES.items():
-            waits = {without: [], with_: []}
-            for _ in range(ROUNDS + 1):
-                for client, found in waits.items():
-                    found.append(
-                        await waits_at(
-                            lambda keys, c=client: c.get_online_features("s", {"user_id": keys}), rate, size, SECONDS
-                        )
-                    )
-                sent += size * rate * SECONDS
-                while logging.metric("featurectl_log_written_rows_total") < sent:
-                    assert not logging.metric("featurectl_log_dropped_rows_total")
-                    time.sleep(0.2)
-                time.sleep(1)
-            before, after = (
-                np.median(np.percentile(found[1:], [50, 99], axis=1), axis=1) * 1e3 for found in waits.values()
-            )
-            added = 100 * (after[1] / before[1] - 1)
-            print(
-                f"  {size:3} entities, {rate}/s: {before[0]:.2f} / {before[1]:.2f}, "
-                f"then {after[0]:.2f} / {after[1]:.2f}"
-                f"   {added:+.0f}% ({verdict(added, 10, at_most=True)})"
-            )
+            waits = {name: [] for name in turns}
+            for name, client in list(turns.items()) * (ROUNDS + 1):
+                found = await waits_at(
+                    lambda keys, c=client: c.get_online_features("s", {"user_id": keys}), rate, size, SECONDS
+                )
+                waits[name].append(np.percentile(found, [50, 99]) * 1e3)
+                if client is with_:
+                    sent += size * sum(wait < REFUSED for wait in found)
+                    while logging.metric("featurectl_log_written_rows_total") < sent:
+                        assert not logging.metric("featurectl_log_dropped_rows_total")
+                        time.sleep(0.2)
+                    time.sleep(0.5)
+            medians = {name: np.median(rounds[1:], axis=0) for name, rounds in waits.items()}
+            print(f"  {size} entities, {rate} requests a second")
+            for name, (p50, p99) in medians.items():
+                added = 100 * (p99 / medians["no log"][1] - 1)
+                judged = f" ({verdict(added, 10, at_most=True)})" * (name == "logged")
+                print(f"    {name:14}{p50:6.2f} / {p99:6.2f}  {added:+.0f}%{judged}")
 
 
 def checking(folder, pick):
