@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     flink_url: str = Field("", pattern=r"^(https?://[^/@]+/?)?$")
     flink_options: Options = Field({}, repr=False)
     archive_seconds: float = Field(3, gt=0, le=3_600)
+    ray_address: str = ""
     max_rows: int = Field(100_000, ge=1)
     max_request_bytes: ByteSize = Field(ByteSize(16_000_000), ge=1_000, le=2_000_000_000)
     max_queue: int = Field(64, ge=1)
@@ -64,6 +65,7 @@ class Settings(BaseSettings):
     model_compile: bool | str = Field(False, union_mode="left_to_right")
     model_embeddings: Literal["auto", "host", "device"] = "auto"
     model_cache: str = f"{STATE_FOLDER}/model-cache"
+    model_target_seconds: float = Field(0.05, gt=0, le=3_600)
     remote_keys: Options = Field({}, repr=False)
     log_sample_rate: float = Field(0, ge=0, le=1)
     log_buffer: ByteSize = Field(ByteSize(64_000_000), ge=1_000)
