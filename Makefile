@@ -4,13 +4,13 @@ ALL := ".[demo,polars,torch,dev]"
 # The tests start hundreds of processes, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench proto redis java chromium
+.PHONY: demo test lint bench proto redis java chromium postgres tools
 
 demo: .venv/.demo
 	$(BIN)/featurectl demo
 	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
 
-test: lint redis java chromium
+test: lint redis java chromium postgres tools
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.all
@@ -36,6 +36,13 @@ java:
 
 chromium:
 	@command -v google-chrome >/dev/null || .ci/install chromium chromium chromium
+
+# Debian keeps the server's programs off the path.
+postgres:
+	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || .ci/install initdb postgresql postgresql
+
+tools: | $(BIN)/pip
+	@.ci/tools helm=kubernetes-helm docker-compose=docker-compose weed=seaweedfs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
