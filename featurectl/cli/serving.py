@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan
 from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
 from featurectl.errors import InputError
 
 if TYPE_CHECKING:
     from featurectl.lifecycle.project import Project
+    from featurectl.serving.listening import Keys
 
 keys = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Add, list and revoke the server's API keys.")
 _Port = Annotated[int, typer.Option(min=0, max=65_535, metavar="N", help="0 takes any that is free.")]
@@ -26,6 +28,13 @@ def serve(
     tls_cert: _File = None,
     tls_key: _File = None,
     no_keys: Annotated[bool, typer.Option("--no-keys", help="Ask for no API key, on any address.")] = False,
+    require_keys: Annotated[bool, typer.Option("--require-keys", help="Ask for one even if there is none.")] = False,
+    connection_seconds: Annotated[
+        int | None, typer.Option(min=1, max=86_400, metavar="N", help="Have gRPC's callers reconnect this often.")
+    ] = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    wait: Wait = False,
     as_json: Json = False,
 ) -> None:
     """Serve lookups, pushes and scores over gRPC and HTTP, until Ctrl-C or SIGTERM."""
@@ -36,9 +45,16 @@ def serve(
         text = f"Serving gRPC on {grpc} and HTTP on {http}, with its routes at {http}/docs"
         print(json.dumps({"grpc": grpc, "http": http}) if as_json else text, flush=True)
 
+    if no_keys and require_keys:
+        raise typer.BadParameter("give `--no-keys` or `--require-keys`, not both")
+    demanded: Keys = "never" if no_keys else "always" if require_keys else "once made"
+    options = server.Options(
+        host, grpc_port, http_port, workers, tls_cert, tls_key, demanded, metrics_host, metrics_port, connection_seconds
+    )
     log_as_json()
-    options = server.Options(host, grpc_port, http_port, workers, tls_cert, tls_key, not no_keys)
-    server.serve(Path(), options, announce, stop_on_signal())
+    stop = stop_on_signal()
+    if not wait or await_plan(stop):
+        server.serve(Path(), options, announce, stop)
 
 
 def _project() -> "Project":

@@ -9,6 +9,7 @@ from typing import Annotated, cast
 
 import typer
 
+from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan
 from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
 from featurectl.errors import InputError
 
@@ -71,8 +72,9 @@ def down(as_json: Json = False) -> None:
 def worker(
     role: Annotated[Worker, typer.Argument(help="Start more of a role to share its partitions.")],
     name: Annotated[str | None, typer.Option(help="Unique in its role. It speeds recovery from a crash.")] = None,
-    metrics_port: Annotated[int | None, typer.Option(min=1, max=65_535, metavar="N", help="For Prometheus.")] = None,
-    metrics_host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where that port is.")] = "127.0.0.1",
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    wait: Wait = False,
 ) -> None:
     """Run a gate, an archiver, a writer, or the monitor of skew and drift, until Ctrl-C or SIGTERM."""
     from featurectl.lifecycle.project import Project
@@ -84,14 +86,15 @@ def worker(
     if role is Worker.MONITOR:
         from featurectl.inference_hooks.monitoring.monitor import Monitor
 
-        project.applied()
+        if not wait:  # The other roles always wait.
+            project.applied()
         log_as_json()
-        monitor = Monitor(project)
+        monitor, stop = Monitor(project), stop_on_signal()
         serve_metrics(metrics_host, metrics_port or _MONITOR_PORT, monitor)
         logging.getLogger("featurectl.monitor").info(
             "serving gauges on %s:%d", metrics_host, metrics_port or _MONITOR_PORT
         )
-        return monitor.run(stop_on_signal())
+        return monitor.run(stop) if await_plan(stop) else None
     if not project.workspace.settings.kafka_servers:
         raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")
     if name and not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):

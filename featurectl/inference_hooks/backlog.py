@@ -64,7 +64,7 @@ class Backlog:
     """Small and large requests wait apart, so that neither kind can starve the other or crowd it out."""
 
     def __init__(self, budget: int, batches: int) -> None:
-        self._budget, self._most = budget, budget * batches
+        self.budget, self._most = budget, budget * batches
         self._small, self._large = _Lane(), _Lane()
         self._large_is_owed = False
 
@@ -75,7 +75,7 @@ class Backlog:
     def add(self, request: Request) -> int:
         """Returns its cost."""
         cost = request.batch.cost(0, request.batch.rows)
-        lane = self._small if cost <= max(1, self._budget // 8) else self._large
+        lane = self._small if cost <= max(1, self.budget // 8) else self._large
         if lane.cost >= self._most:
             raise OverloadError("the model is overloaded", "try again after a pause, or raise `model_workers`")
         lane.requests.append(request)
@@ -84,7 +84,7 @@ class Backlog:
 
     def take(self, idle: int) -> list[Piece]:
         """One worker's batch. With several idle workers it is a share of what waits, so that they all get some."""
-        size = room = min(self._budget, max(self._budget // 16, -(-self.cost // idle)))
+        size = room = min(self.budget, max(self.budget // 16, -(-self.cost // idle)))
         pieces: list[Piece] = []
         large_before = self._large.cost
         for lane in (self._large, self._small) if self._large_is_owed else (self._small, self._large):

@@ -78,8 +78,8 @@ class Hook:
             return RemoteWorker(model.origin, key, settings.model_workers, model.width or 1)
 
         self.metrics = ModelMetrics(model.name, model.version, not model.service)
-        backlog = Backlog(budget, settings.model_queue)
-        self.scheduler = Scheduler(str(model), new_worker, settings.model_workers or 1, backlog, self.metrics)
+        backlog, target = Backlog(budget, settings.model_queue), settings.model_target_seconds
+        self.scheduler = Scheduler(str(model), new_worker, settings.model_workers or 1, backlog, self.metrics, target)
 
     def batch(self, given: Given) -> Batch:
         if isinstance(self._encoder, Tokens):

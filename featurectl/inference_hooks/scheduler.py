@@ -1,6 +1,7 @@
 """Runs one model version's requests on its workers. A batch is whatever waits when a worker is idle."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from featurectl.errors import FeaturectlError, InputError, StoreError
 from featurectl.inference_hooks.backlog import Backlog, Piece, Request
 from featurectl.inference_hooks.batch import Batch, Scores, joined
 from featurectl.inference_hooks.child import ChildDied
+from featurectl.inference_hooks.replicas import ReplicaRule
 from featurectl.telemetry.models import ModelMetrics
 
 _HANDED_BYTES = 4_096
@@ -41,7 +43,13 @@ class Scheduler:
     """Each worker has a thread, which feeds it and replaces it if it dies."""
 
     def __init__(
-        self, name: str, new_worker: Callable[[int], Worker], workers: int, backlog: Backlog, metrics: ModelMetrics
+        self,
+        name: str,
+        new_worker: Callable[[int], Worker],
+        workers: int,
+        backlog: Backlog,
+        metrics: ModelMetrics,
+        target_seconds: float = math.inf,
     ) -> None:
         self._name, self._new_worker, self._backlog, self._metrics = name, new_worker, backlog, metrics
         self._changed, self._closed = threading.Condition(), threading.Event()
@@ -55,8 +63,11 @@ class Scheduler:
         """Requests that their callers have handed to an idle worker, without waiting for its thread to wake."""
         self.failure: FeaturectlError | None = None
         """Why no worker will start, for as long as none does."""
+        self._rule = ReplicaRule(target_seconds, backlog.budget)
+        self._watcher = threading.Thread(target=self._watch, name=name, daemon=True)
         with self._changed:
             self._grow(workers)
+        self._watcher.start()
 
     @property
     def is_warm(self) -> bool:
@@ -68,6 +79,7 @@ class Scheduler:
         with self._changed:
             if self.failure:
                 raise StoreError(self.failure.message, self.failure.hint)
+            self._rule.offered(batch.cost(0, batch.rows))
             cost = self._backlog.add(request)
             if self._idle and cost == self._backlog.cost and batch.nbytes < _HANDED_BYTES:
                 self._hand_over()
@@ -83,8 +95,20 @@ class Scheduler:
             self._changed.notify_all()
         for worker in list(self._workers.values()):
             worker.close()
-        for thread in self._threads:
+        for thread in (*self._threads, self._watcher):
             thread.join()
+
+    def _watch(self) -> None:
+        """It has a thread of its own because a worker's is held up for as long as a batch takes."""
+        metrics, then = self._metrics, time.monotonic()
+        while not self._closed.wait(1):
+            with self._changed:
+                now, workers = time.monotonic(), len(self._threads)
+                wanted, then = self._rule.wanted(now - then, self._backlog.cost, workers), now
+            metrics.workers.set(workers)
+            metrics.wanted_workers.set(wanted)
+        metrics.workers.set(0)
+        metrics.wanted_workers.set(0)
 
     def _hand_over(self) -> None:
         if pieces := self._backlog.take(len(self._idle)):
@@ -191,7 +215,10 @@ class Scheduler:
             request, start, stop = piece
             scored.append((piece, scores[rows : rows + stop - start]))
             rows, cost = rows + stop - start, cost + request.batch.cost(start, stop)
-        self._metrics.scored(rows, cost, time.monotonic() - began)
+        seconds = time.monotonic() - began
+        self._metrics.scored(rows, cost, seconds)
+        with self._changed:
+            self._rule.scored(cost, seconds)
 
     def _blame(self, pieces: list[Piece], error: Exception) -> None:
         """A batch that fails is halved until the request that is at fault stands alone."""

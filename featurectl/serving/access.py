@@ -9,6 +9,7 @@ from pathlib import Path
 
 from featurectl.errors import AuthenticationError, OverloadError, ScopeError
 from featurectl.registry.keys import ALL, ApiKey, ApiKeys, digest
+from featurectl.serving.listening import Keys
 
 _BURST_SECONDS = 1.0
 _DUE = struct.Struct("d")
@@ -17,9 +18,9 @@ _DUE = struct.Struct("d")
 class Access:
     """Keys are demanded once the project has any, even a revoked one: revoking the last must not open the door."""
 
-    def __init__(self, keys: ApiKeys, shared: Path, checked: bool) -> None:
+    def __init__(self, keys: ApiKeys, shared: Path, demanded: Keys) -> None:
         """`shared` is a folder that all of the server's workers have."""
-        self._store, self._shared, self._checked = keys, shared, checked
+        self._store, self._shared, self._demanded = keys, shared, demanded
         self._keys: dict[str, ApiKey] = {}
         self._usage: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
@@ -27,12 +28,12 @@ class Access:
         self.refresh()
 
     def refresh(self) -> None:
-        if self._checked:
+        if self._demanded != "never":
             self._keys = self._store.by_digest() or self._keys
 
     def identify(self, secret: str | None) -> ApiKey | None:
         """None if no key is demanded."""
-        if not self._keys:
+        if not self._keys and self._demanded != "always":
             return None
         if not secret:
             raise AuthenticationError("this server needs an API key", "send one as `authorization: Bearer KEY`")

@@ -25,6 +25,7 @@ from featurectl.online.answer import Answer
 from featurectl.registry.keys import ApiKey, ApiKeys
 from featurectl.serving import access, metrics
 from featurectl.serving.batching import Batcher, Waiting
+from featurectl.serving.listening import Keys
 from featurectl.serving.protocol import codes_of
 from featurectl.serving.queue import WorkQueue
 
@@ -46,10 +47,10 @@ class Call:
 
 
 class Desk:
-    def __init__(self, root: Path, shared: Path, checks_keys: bool) -> None:
+    def __init__(self, root: Path, shared: Path, keys: Keys) -> None:
         self.project = Project(root, store_timeout=_STORE_SECONDS)
         self.settings = self.project.workspace.settings
-        self.access = access.Access(ApiKeys(self.project.registry.database), shared, checks_keys)
+        self.access = access.Access(ApiKeys(self.project.registry.database), shared, keys)
         self.is_draining = False
         self._writing = Project(root)
         self._lookups = Lookups(self.project)
@@ -172,7 +173,9 @@ class Desk:
         try:
             await asyncio.to_thread(self.check_ready)
         except FeaturectlError:
+            metrics.READY.set(0)
             return False
+        metrics.READY.set(1)
         return True
 
     def keep_house(self) -> None:

@@ -93,11 +93,12 @@ def _handler(desk: Desk, name: str | None, kind: Any, route: _Route) -> Any:
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
-def grpc_server(desk: Desk) -> tuple[Any, Any]:
+def grpc_server(desk: Desk, connection_seconds: int | None) -> tuple[Any, Any]:
     """The server, with no port yet, and its health service."""
-    server = grpc.aio.server(
-        options=[("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", int(desk.settings.max_request_bytes))]
-    )
+    options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", int(desk.settings.max_request_bytes))]
+    if connection_seconds:  # A balancer of connections can only move a caller to a new server when it reconnects.
+        options.append(("grpc.max_connection_age_ms", 1_000 * connection_seconds))
+    server = grpc.aio.server(options=options)
     feast = feast_protos.serving_message
     services: dict[str, Mapping[str, tuple[str | None, Any, _Route]]] = {
         protocol.SERVICE: {

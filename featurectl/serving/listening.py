@@ -5,10 +5,13 @@ import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from featurectl.errors import InputError
 
 DRAIN_SECONDS = 28
+Keys = Literal["never", "once made", "always"]
+"""When callers must send an API key."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Listening:
     grpc_port: int
     tls: tuple[Path, Path] | None
     """The certificate's file and its key's."""
-    checks_keys: bool
+    keys: Keys
+    connection_seconds: int | None
 
 
 def address_of(host: str, port: int) -> str:

@@ -3,7 +3,9 @@
 from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client import Counter, Gauge, Histogram, generate_latest
+
+from featurectl.telemetry.shared import summed
 
 _LATENCIES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 10)
 _AGES = (1, 5, 30, 300, 3_600, 86_400, 7 * 86_400)
@@ -17,6 +19,7 @@ FRESHNESS = Histogram(
     "featurectl_freshness_seconds", "Age of the newest event in the rows of a request.", ("view",), buckets=_AGES
 )
 QUEUED = Gauge("featurectl_queued_requests", "Requests waiting or in progress.", multiprocess_mode="livesum")
+READY = Gauge("featurectl_ready", "1 if every worker would answer /ready.", multiprocess_mode="livemin")
 PLAN = Gauge("featurectl_plan_version", "The oldest plan that a worker has.", multiprocess_mode="livemin")
 
 
@@ -27,6 +30,4 @@ def of(metric: Any, *labels: str) -> Any:
 
 
 def report() -> bytes:
-    registry = CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return generate_latest(registry)
+    return generate_latest(summed())

@@ -16,8 +16,10 @@ from featurectl.errors import FeaturectlError, InputError, StoreError
 from featurectl.lifecycle.project import Project
 from featurectl.registry.keys import ApiKeys
 from featurectl.serving import listening
-from featurectl.serving.listening import DRAIN_SECONDS, Listening, address_of
+from featurectl.serving.listening import DRAIN_SECONDS, Keys, Listening, address_of
+from featurectl.telemetry.endpoint import open_endpoint
 from featurectl.telemetry.logs import log_as_json
+from featurectl.telemetry.shared import summed
 
 _METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _FLUSH_SECONDS = 30
@@ -32,14 +34,18 @@ class Options:
     workers: int
     certificate: Path | None
     key: Path | None
-    checks_keys: bool
+    keys: Keys
+    metrics_host: str
+    metrics_port: int | None
+    connection_seconds: int | None
 
 
 def serve(root: Path, options: Options, announce: Callable[[str, str], None], stop: threading.Event) -> None:
     """`announce` is given the gRPC address and the HTTP URL once every worker is ready."""
     project, host = Project(root), listening.resolve(options.host)
     project.applied()
-    if options.checks_keys and not listening.is_loopback(host) and not ApiKeys(project.registry.database).by_digest():
+    is_open = options.keys == "once made" and not ApiKeys(project.registry.database).by_digest()
+    if is_open and not listening.is_loopback(host):
         hint = "make a key with `featurectl keys add`, or pass `--no-keys` to let them"
         raise InputError(f"on {options.host}, anyone who can reach this machine could read and push", hint)
     if options.grpc_port and options.grpc_port == options.http_port:
@@ -56,7 +62,10 @@ def serve(root: Path, options: Options, announce: Callable[[str, str], None], st
         # glibc would hand each reply's memory back to the system, and fault it in again for the next.
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
         os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(128 << 20))
-        where = Listening(project.workspace.root, shared, host, grpc_socket.getsockname()[1], tls, options.checks_keys)
+        if options.metrics_port:
+            open_endpoint(options.metrics_host, options.metrics_port, summed(shared))
+        port = grpc_socket.getsockname()[1]
+        where = Listening(project.workspace.root, shared, host, port, tls, options.keys, options.connection_seconds)
         workers = [_Worker(where, http_socket) for _ in range(options.workers)]
         try:
             if all(worker.await_ready(stop) for worker in workers):

@@ -29,8 +29,8 @@ async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> 
     """It listens only once its kernels and models are warm. On SIGTERM it finishes the requests that it has."""
     parent, stop = os.getppid(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    desk, tls = Desk(listening.root, listening.shared, listening.checks_keys), listening.tls
-    server, health = grpc_server(desk)
+    desk, tls = Desk(listening.root, listening.shared, listening.keys), listening.tls
+    server, health = grpc_server(desk, listening.connection_seconds)
     address = address_of(listening.host, listening.grpc_port)
     if tls:
         server.add_secure_port(address, grpc.ssl_server_credentials([(tls[1].read_bytes(), tls[0].read_bytes())]))

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from featurectl.errors import InputError
+from featurectl.telemetry.endpoint import open_endpoint
 
 REGISTRY = CollectorRegistry()
 _OPTIONS: dict[str, Any] = {"labelnames": ("role", "subject"), "namespace": "featurectl_worker", "registry": REGISTRY}
@@ -22,11 +22,7 @@ _COMMITTED = Gauge("last_commit_timestamp_seconds", "When a batch was last commi
 def serve_metrics(host: str, port: int, *collectors: Any) -> None:
     for collector in collectors:
         REGISTRY.register(collector)
-    try:
-        start_http_server(port, host, REGISTRY)
-    except OSError as error:
-        message = f"cannot serve metrics on {host}:{port}: {error.strerror}"
-        raise InputError(message, "choose another `--metrics-port` or `--metrics-host`") from None
+    open_endpoint(host, port, REGISTRY)
 
 
 class WorkerMetrics:
