@@ -42,7 +42,7 @@ postgres:
 	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || .ci/install initdb postgresql postgresql
 
 tools: | $(BIN)/pip
-	@.ci/tools helm=kubernetes-helm docker-compose=docker-compose weed=seaweedfs
+	@.ci/tools helm=kubernetes-helm docker-compose=docker-compose prometheus=prometheus weed=seaweedfs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

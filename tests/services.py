@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import redis
 
 from featurectl.stack.ports import free_ports
+from tests.deploy.containers import IN_CONTAINERS, REDIS, container
 
 
 def free_port():
@@ -20,16 +21,22 @@ def free_port():
 @contextmanager
 def redis_server(*options, port=None):
     """Yields the server's URL."""
+    port = port or free_port()
+    arguments = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
+    with container(REDIS, ["redis-server", *arguments]) if IN_CONTAINERS else _redis_process(arguments):
+        wait_until(lambda: _answers(port), "redis-server to start")
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@contextmanager
+def _redis_process(arguments):
     program = shutil.which("redis-server")
     if program is None:
         raise RuntimeError("redis-server is not installed: `make test` installs it")
-    port = port or free_port()
     with tempfile.TemporaryDirectory() as folder:
-        command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", folder, *options]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen([program, "--dir", folder, *arguments], stdout=subprocess.DEVNULL)
         try:
-            wait_until(lambda: _answers(port), "redis-server to start")
-            yield f"redis://127.0.0.1:{port}/0"
+            yield
         finally:
             process.kill()
             process.wait()

@@ -13,7 +13,8 @@ from featurectl.settings import Settings
 from featurectl.streaming.kafka.cluster import Kafka
 from featurectl.streaming.workers.lanes import work
 from tests.conftest import SOURCE, run, values, write_project
-from tests.services import wait_until
+from tests.deploy.containers import IN_CONTAINERS, kafka_and_flink
+from tests.services import redis_server, wait_until
 
 ROLES = ("gate", "archiver", "writer")
 STREAMED = SOURCE.replace("source events", 'source events from kafka "events"')
@@ -33,6 +34,11 @@ def stack(folder):
 
 @pytest.fixture(scope="package")
 def services(tmp_path_factory):
+    if IN_CONTAINERS:
+        with kafka_and_flink() as (settings, are_ready), redis_server() as url:
+            wait_until(are_ready, "Kafka and Flink", SECONDS)
+            yield settings | {"online_url": url}
+        return
     with stack(write_project(tmp_path_factory.mktemp("host"), SOURCE)) as up:
         yield {
             "kafka_servers": up["kafka"]["bootstrap_servers"],
