@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import hot_key, join, models, online, serve, skew, stream
+from benchmarks import hot_key, join, models, online, ray_engine, serve, skew, stream
 
 BENCHMARKS = {
     "join": join.against_polars,
     "join-scale": join.at_ten_times,
     "hot-key": hot_key.as_it_grows,
+    "ray": ray_engine.against_local,
     "online": online.against_feast,
     "serve": serve.against_feast,
     "stream": stream.against_feast,

@@ -28,13 +28,14 @@ if TYPE_CHECKING:
 
 class Engine(StrEnum):
     LOCAL = "local"
+    RAY = "ray"
 
 
 _Engine = Annotated[Engine, typer.Option(help="Where the work runs.")]
 Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Each key and input.")]
 At = Annotated[str | None, typer.Option(metavar="T", help="Look up at T instead of now.")]
-_Nulls = Annotated[
+Nulls = Annotated[
     list[str] | None, typer.Option("--null", metavar="TEXT", help="CSV text that is null in string columns too.")
 ]
 
@@ -60,7 +61,7 @@ def ingest(
     files: Annotated[list[Path], typer.Argument(help="CSV, Parquet or JSON Lines, compressed or not.", readable=False)],
     time: Annotated[str | None, typer.Option(metavar="T", help="The time of all events, if the file has none.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Set bad rows aside and go on.")] = False,
-    nulls: _Nulls = None,
+    nulls: Nulls = None,
     as_json: Json = False,
 ) -> None:
     """Append files to a source's log, all or nothing."""
@@ -88,7 +89,7 @@ def materialize(
     as_json: Json = False,
 ) -> None:
     """Bring the online rows up to the log."""
-    reports = open_store().materialize(until=until, rebuild=rebuild, on_build=announce_build)
+    reports = open_store().materialize(until=until, rebuild=rebuild, engine=engine.value, on_build=announce_build)
     ends = [None if report.until is None else times.format_time(report.until) for report in reports]
     if as_json:
         views = [{**plain(report), "until": end} for report, end in zip(reports, ends, strict=True)]
@@ -113,14 +114,21 @@ def join(
     time: Annotated[str, typer.Option(metavar="COLUMN", help="The spine's time column.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .parquet, .csv or .jsonl file.")],
     as_known: Annotated[bool, typer.Option("--as-known", help="See only events that had arrived by then.")] = False,
-    nulls: _Nulls = None,
+    nulls: Nulls = None,
     engine: _Engine = Engine.LOCAL,
     as_json: Json = False,
 ) -> None:
     """Write a training set: the spine's columns, then each row's features as of its time."""
     with progress_bar(f"joining {service}") as progress:
         result = open_store().join(
-            service, spine, time, output, as_known=as_known, nulls=nulls or (), on_progress=progress
+            service,
+            spine,
+            time,
+            output,
+            as_known=as_known,
+            nulls=nulls or (),
+            engine=engine.value,
+            on_progress=progress,
         )
     for warning in result.warnings:
         note(f"warning: {warning}")

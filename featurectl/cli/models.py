@@ -1,4 +1,4 @@
-"""Commands about models: add, list, promote, retire and score."""
+"""Commands about models: add, list, promote, retire, score and run."""
 
 import json
 import warnings
@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from featurectl.cli.data import At, Pairs, open_store, request_of
-from featurectl.cli.output import Json, note, print_json, print_table
+from featurectl.cli.data import At, Nulls, Pairs, open_store, request_of
+from featurectl.cli.output import Json, counted, note, noting_interrupts, print_json, print_table
 
 if TYPE_CHECKING:
     from featurectl.registry.models import Routing
 
-models = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Add, list, promote, retire and try models.")
+models = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Add, list, promote, retire, try and run models."
+)
 _Version = Annotated[int | None, typer.Argument(min=1, help="Default: the latest.")]
 
 
@@ -117,6 +119,33 @@ def score(name: str, pairs: Pairs = None, at: At = None, as_json: Json = False) 
         [row] = store.score(name, request_of(pairs), at, details=True).to_pylist()
     row = json.loads(json.dumps(row), parse_constant=lambda _: None)
     return print_json(row) if as_json else print_table((key, json.dumps(value)) for key, value in row.items())
+
+
+@models.command("run")
+def run(
+    name: str,
+    file: Annotated[Path, typer.Argument(help="Rows with the model's keys and inputs, or its texts.", readable=False)],
+    into: Annotated[str, typer.Option(metavar="SOURCE", help="The source that gets an event for each row.")],
+    column: Annotated[str, typer.Option(metavar="NAME", help="The source's column for the score.")] = "score",
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Default: the name of the source's @time.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="T", help="The time of all rows.")] = None,
+    version: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the live one.")] = None,
+    actors: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most copies of the model.")] = None,
+    nulls: Nulls = None,
+    as_json: Json = False,
+) -> None:
+    """Score a file's rows on Ray, and write them to a source. After a failure, run it again for the rest."""
+    with open_store() as store, noting_interrupts():
+        ran = store.run_model(
+            name, file, into, column=column, time=time, at=at, version=version, actors=actors, nulls=nulls or (),
+            on_progress=lambda done, total: note(f"scored {done:,} of {counted(total, 'row')}"),
+        )  # fmt: skip
+    if as_json:
+        return print_json(ran)
+    if ran.already_scored:
+        print(f"Skipped {counted(ran.already_scored, 'row')} that an earlier run has scored.")
+    dropped = f", and dropped {counted(ran.duplicates, 'duplicate')}" if ran.duplicates else ""
+    return print(f"Wrote {counted(ran.events, 'score')} of {name} version {ran.version} to {into}{dropped}.")
 
 
 def _print_routing(name: str, routing: "Routing", as_json: bool) -> None:

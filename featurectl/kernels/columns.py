@@ -100,9 +100,7 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     if not type_.is_blob:
         return pa.Array.from_buffers(arrow_type(type_), len(slots), [bitmap(known), pa.py_buffer(slots)])
     slots = slots * known
-    starts, lengths = slots >> LENGTH_BITS, slots & MAX_BLOB
-    views = pa.LargeListViewArray.from_arrays(starts, lengths, pa.array(heap))
-    data = raw_values(pc.list_flatten(views), np.uint8)
+    lengths, data = slots & MAX_BLOB, referred(slots, heap)
     if not type_.size:
         offsets = np.concatenate(([0], np.cumsum(lengths)))
         buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(data.copy())]
@@ -110,6 +108,12 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     matrix = np.zeros((len(slots), type_.size), np.float32)
     matrix[known] = data.view(np.float32).reshape(-1, type_.size)
     return vectors_from(matrix, known)
+
+
+def referred(references: Ints, heap: Bytes) -> Bytes:
+    """The bytes of each, end to end."""
+    views = pa.LargeListViewArray.from_arrays(references >> LENGTH_BITS, references & MAX_BLOB, pa.array(heap))
+    return raw_values(pc.list_flatten(views), np.uint8)
 
 
 def finite(floats: pa.Array) -> pa.Array:

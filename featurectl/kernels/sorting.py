@@ -3,10 +3,28 @@
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from featurectl.kernels.columns import Ints
+from featurectl.kernels.columns import Ints, raw_values
 from featurectl.kernels.jit import Kernel, compile_kernel
+
+
+def number_keys(keys: list[pa.Array]) -> tuple[pa.Array, list[pa.Array]]:
+    """Each row's index among the distinct keys, null if any part of its key is null, and those keys.
+
+    They are numbered in the order in which they first come.
+    """
+    encoded = keys[0].dictionary_encode()
+    distinct = [encoded.dictionary]
+    for key in keys[1:]:
+        part = key.dictionary_encode()
+        size = max(len(part.dictionary), 1)
+        encoded = pc.add(pc.multiply(encoded.indices.cast(pa.int64()), size), part.indices).dictionary_encode()
+        earlier, latest = np.divmod(raw_values(encoded.dictionary, np.int64), size)
+        distinct = [*(array.take(earlier) for array in distinct), part.dictionary.take(latest)]
+    return encoded.indices, distinct
 
 
 def group(labels: NDArray[np.int32], count: int) -> tuple[Ints, Ints]:

@@ -15,6 +15,7 @@ from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.known import Arrivals, known_sweeper
 from featurectl.kernels.sorting import sort_groups
 from featurectl.kernels.sweep import sweeper
+from featurectl.kernels.tables.entries import entries_of
 from featurectl.kernels.tables.sweep import sweep_tables
 
 
@@ -45,26 +46,39 @@ class WindowReader:
 
     def read(self, feature: Feature) -> Values | pa.Array:
         """An Arrow array if the state is a table."""
-        bucket, form, window = self._bucket, form_of(feature), feature.window
-        if window not in self._starts:
-            self._starts[window] = self._first_events(window) if window else bucket.bounds[self._groups]
+        state = form_of(feature).state
+        if isinstance(state, Table):
+            entries = entries_of(self._bucket, state, feature.argument, feature.where)
+            return sweep_tables(entries, feature, *self.ranges(feature), self.arrivals)
+        return self._finished(feature, *self._states(feature, state))
+
+    def ranges(self, feature: Feature) -> tuple[Ints, Ints]:
+        """Where the events in each request's window start and stop."""
         if feature.inclusive not in self._stops:
             self._stops[feature.inclusive] = self._first_events(Window(-feature.inclusive, 1))
-        starts, stops, count = self._starts[window], self._stops[feature.inclusive], len(self._times)
-        if isinstance(form.state, Table):
-            return sweep_tables(bucket, feature, starts, stops, self.arrivals)
-        inputs = inputs_of(bucket, form.state, feature.argument, feature.where)
-        values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), inputs.heap)
-        width, events = len(form.state.empty), (inputs.values, inputs.marks, bucket.times)
-        states = np.empty(count * width, np.int64)
+        return self.starts(feature.window), self._stops[feature.inclusive]
+
+    def starts(self, window: Window | None) -> Ints:
+        if window not in self._starts:
+            self._starts[window] = self._first_events(window) if window else self._bucket.bounds[self._groups]
+        return self._starts[window]
+
+    def _states(self, feature: Feature, state: State) -> tuple[Ints, Bytes]:
+        bucket, (starts, stops) = self._bucket, self.ranges(feature)
+        inputs = inputs_of(bucket, state, feature.argument, feature.where)
+        width, events = len(state.empty), (inputs.values, inputs.marks, bucket.times)
+        states = np.empty(len(starts) * width, np.int64)
         if known := self.arrivals:
             tree = np.empty(2 * width * int(np.diff(bucket.bounds).max()), np.int64)
             requests = known.requests, self._groups, known.seen, starts, stops
-            known_sweeper(form.state)(
-                *events, bucket.bounds, known.events, *requests, tree, states, form.state.parameter
-            )
+            known_sweeper(state)(*events, bucket.bounds, known.events, *requests, tree, states, state.parameter)
         else:
-            sweeper(form.state)(*events, starts, stops, states, width, form.state.parameter)
+            sweeper(state)(*events, starts, stops, states, width, state.parameter)
+        return states, inputs.heap
+
+    def _finished(self, feature: Feature, states: Ints, heap: Bytes) -> Values:
+        form, count = form_of(feature), len(self._times)
+        values = Values(np.empty(count, np.int64), np.empty(count, np.bool_), heap)
         _finisher(form.state, form.finish)(states, self._times, values.slots, values.known)
         return values
 

@@ -1,9 +1,15 @@
 """Brings online rows up to the log. However many views are involved, lookups see the change in one step."""
 
+import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
@@ -12,11 +18,14 @@ from featurectl.errors import ConflictError
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import Duck, connect
 from featurectl.offline.log import Log
+from featurectl.offline.ray.session import is_ray, session
+from featurectl.offline.ray.tiles import tiles_on_ray
 from featurectl.offline.tiles import KeyedTiles, all_tiles, touched_keys, touched_tiles
 from featurectl.online.generations import Advance, Generation, Generations, Head
 from featurectl.online.keys import combine, key_values, row_keys
 from featurectl.online.rows import RowFormat
-from featurectl.online.store import Writes
+from featurectl.online.store import Writes, open_store, store_urls
+from featurectl.settings import Settings
 from featurectl.workspace import Workspace
 
 _ATTEMPTS = 10
@@ -24,6 +33,17 @@ _ATTEMPTS = 10
 # generation is built beside the old instead.
 _IN_PLACE_ROWS = 50_000
 _IN_PLACE_BYTES = 64 << 20
+_on_ray = ContextVar("on_ray", default=False)
+
+
+@contextmanager
+def building_on(engine: str) -> Iterator[None]:
+    """Chooses where this thread builds new generations. Rows that change in place are few, and are made here."""
+    before = _on_ray.set(is_ray(engine))
+    try:
+        yield
+    finally:
+        _on_ray.reset(before)
 
 
 @dataclass(frozen=True)
@@ -53,7 +73,7 @@ class Materializer:
 
     def reach(self, goals: Sequence[Goal]) -> list[Materialized]:
         built: dict[str, tuple[Generation, int]] = {}
-        with connect(self._workspace) as duck:
+        with connect(self._workspace) as duck, ExitStack() as self._ray:
             for _ in range(_ATTEMPTS):
                 # Heads first: a log that is opened after them cannot be behind them.
                 heads = self._generations.heads([goal.view for goal in goals])
@@ -90,18 +110,32 @@ class Materializer:
     def _build(self, duck: Duck, log: Log, view: View, until: int | None) -> tuple[Generation, int]:
         self._announce(view.name)
         generation = Generation(self._generations.begin(view), log.mark, log.end, until)
+        packer = self._packer(view, generation)
+        if _on_ray.get():
+            return generation, self._build_on_ray(log, packer, until)
         written = 0
         # While the store takes one bucket, another is on its way there and the next is computed.
         with ThreadPoolExecutor(2) as pool:
             pending: deque[Future[None]] = deque()
-            for rows in self._packed(view, generation, all_tiles(duck, log, view, until, times.now())):
+            for rows in map(packer, all_tiles(duck, log, view, until, times.now())):
                 if len(pending) == 2:
                     pending.popleft().result()
-                pending.append(pool.submit(self._generations.store.write, rows))
+                pending.append(pool.submit(self._generations.write, rows))
                 written += len(rows.keys)
             for write in pending:
                 write.result()
         return generation, written
+
+    def _build_on_ray(self, log: Log, packer: "_Packer", until: int | None) -> int:
+        settings, written = self._workspace.settings, 0
+        finish = partial(_write_from_task, packer, settings, socket.gethostname())
+        self._ray.enter_context(session(settings))  # Started only if a view needs it, and then kept for the rest.
+        with closing(tiles_on_ray(log, packer.view, until, times.now(), settings, finish)) as results:
+            for count, unwritten in results:
+                written += count
+                for name, rows in unwritten.items():
+                    self._generations.each[name].write(rows)
+        return written
 
     def _catch_up(self, duck: Duck, log: Log, view: View, generation: Generation) -> Writes | None:
         """The rows that change, merged with those in the store. None if a new generation is the better way."""
@@ -113,18 +147,40 @@ class Materializer:
         clock, layout = times.now(), layout_of(view)
         keys: list[bytes] = []
         values: list[bytes] = []
-        for rows in self._packed(view, generation, touched_tiles(duck, log, view, touched, clock)):
+        for rows in map(self._packer(view, generation), touched_tiles(duck, log, view, touched, clock)):
             keys += rows.keys
             values += RowFormat(view.name, layout).merge(self._generations.store.read(rows.keys), rows.values, clock)
             if sum(map(len, values)) > _IN_PLACE_BYTES:
                 return None
         return Writes(keys, values, layout.expiry)
 
-    def _packed(self, view: View, generation: Generation, tiles: Iterable[KeyedTiles]) -> Iterable[Writes]:
-        layout = layout_of(view)
-        prefix = self._generations.row_prefix(generation.id)
+    def _packer(self, view: View, generation: Generation) -> "_Packer":
         # Rows held at a past instant are read with `at`, so the clock never makes them useless.
-        expiry = layout.expiry if generation.until is None else None
-        for keys, some in tiles:
-            stored_keys = row_keys(prefix, combine([key_values(column) for column in keys]))
-            yield Writes(stored_keys, RowFormat(view.name, layout).pack(some), expiry)
+        expiry = layout_of(view).expiry if generation.until is None else None
+        return _Packer(view, self._generations.row_prefix(generation.id), expiry)
+
+
+class _Packer:
+    def __init__(self, view: View, prefix: bytes, expiry: int | None) -> None:
+        self.view, self._layout, self._prefix, self._expiry = view, layout_of(view), prefix, expiry
+
+    def __call__(self, keyed: KeyedTiles) -> Writes:
+        keys, tiles = keyed
+        stored_keys = row_keys(self._prefix, combine([key_values(column) for column in keys]))
+        return Writes(stored_keys, RowFormat(self.view.name, self._layout).pack(tiles), self._expiry)
+
+
+def _write_from_task(
+    packer: _Packer, settings: Settings, driver: str, keyed: KeyedTiles
+) -> tuple[int, dict[str, Writes]]:
+    """How many rows there are, and the rows themselves for each store that only the driver can reach."""
+    rows, unwritten = packer(keyed), {}
+    for name, url in store_urls(settings).items():
+        host = urlsplit(url).hostname or "localhost"
+        is_loopback = host in ("localhost", "::1") or host.startswith("127.")
+        if url.startswith("sqlite:") or (is_loopback and socket.gethostname() != driver):
+            unwritten[name] = rows
+        else:
+            with closing(open_store(settings, Path(), url=url)) as store:
+                store.write(rows)
+    return len(rows.keys), unwritten

@@ -65,7 +65,7 @@ def read_buckets(
         times = sort_groups(order, bounds, times, times if ties == time else raw_values(column(ties), np.int64))
         return Bucket(present, bounds, times, {n: column(n).take(order).cast(arrow_type(types[n])) for n in needed})
 
-    chunks = duck.one_ahead(_gathered(duck.stream(query, size), size))
+    chunks = duck.one_ahead(gathered(duck.stream(query, size), size))
     tables = _dealt(chunks, count, duck.scratch / f"{uuid.uuid4()}.arrow") if count > 1 else _joined(chunks)
     yield from duck.one_ahead(map(sort, tables))
 
@@ -74,7 +74,7 @@ def _key_indexes(table: pa.Table) -> NDArray[np.int32]:
     return raw_values(whole(table[_KEY]), np.int32)
 
 
-def _gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
     """DuckDB's batches can be far smaller than was asked."""
     held: list[pa.RecordBatch] = []
     for batch in batches:

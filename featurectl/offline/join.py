@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import Table
@@ -15,6 +14,7 @@ from featurectl.errors import InputError
 from featurectl.kernels.columns import Ints, from_slots, known_in, raw_values, whole
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.sorting import number_keys
 from featurectl.kernels.tables.results import empty_result
 from featurectl.kernels.windows import Values, WindowReader, value_of_nothing
 from featurectl.offline.buckets import read_buckets
@@ -57,7 +57,7 @@ class AsKnown:
 
 
 @dataclass(frozen=True)
-class _Scan:
+class Scan:
     """Lookups that read one log by the same keys share a scan and a sort."""
 
     source: str
@@ -69,30 +69,34 @@ class Join:
     """Every call reads the logs as they were when this was made, so a spine joined in slices sees one history."""
 
     def __init__(self, plan: Plan, service: Service, open_log: Callable[[str], Log]) -> None:
-        self._service = service
-        self._scans: dict[_Scan, dict[str, Feature]] = {}
+        self.service = service
+        self.scans: dict[Scan, dict[str, Feature]] = {}
         for lookup in service.lookups:
             view = plan.view(lookup.view)
-            scan = _Scan(view.source, tuple(key.column for key in view.keys), lookup.columns)
-            self._scans.setdefault(scan, {}).update({f"{lookup.name}.{n}": view.feature(n) for n in lookup.features})
-        self._logs = {source: open_log(source) for source in {scan.source for scan in self._scans}}
+            scan = Scan(view.source, tuple(key.column for key in view.keys), lookup.columns)
+            self.scans.setdefault(scan, {}).update({f"{lookup.name}.{n}": view.feature(n) for n in lookup.features})
+        self.logs = {source: open_log(source) for source in {scan.source for scan in self.scans}}
 
     @property
     def bytes_per_row(self) -> int:
         """Roughly what each spine row costs in memory while it is joined."""
-        types = [feature.type for features in self._scans.values() for feature in features.values()]
-        types += [output.expr.type for output in self._service.outputs if output.expr.op != "feature"]
+        types = [feature.type for features in self.scans.values() for feature in features.values()]
+        types += [output.expr.type for output in self.service.outputs if output.expr.op != "feature"]
         return 32 + sum(9 + 2 * (type_.usual_bytes - 8) for type_ in types)
 
     def __call__(self, duck: Duck, spine: dict[str, pa.Array], time: str, known: AsKnown | None = None) -> pa.Table:
         times = raw_values(spine[time], np.int64)
         features: dict[str, pa.Array] = {}
-        for scan, wanted in self._scans.items():
+        for scan, wanted in self.scans.items():
             keys = [spine[name] for name in scan.request_columns]
-            arrays = _join_scan(duck, self._logs[scan.source], scan.key_columns, wanted, keys, times, known)
+            arrays = _join_scan(duck, self.logs[scan.source], scan.key_columns, wanted, keys, times, known)
             features.update(zip(wanted, arrays, strict=True))
-        outputs = service_outputs(self._service, Scope(len(times), dict(spine), features, spine[time]))
-        return pa.Table.from_arrays(outputs, schema=service_schema(self._service))
+        return outputs_of(self.service, spine, time, features)
+
+
+def outputs_of(service: Service, spine: dict[str, pa.Array], time: str, features: dict[str, pa.Array]) -> pa.Table:
+    outputs = service_outputs(service, Scope(len(spine[time]), dict(spine), features, spine[time]))
+    return pa.Table.from_arrays(outputs, schema=service_schema(service))
 
 
 def _join_scan(
@@ -105,7 +109,7 @@ def _join_scan(
     known: AsKnown | None,
 ) -> list[pa.Array]:
     features, more = list(wanted.values()), known.columns if known else ()
-    indexes, distinct = _number_keys(keys)
+    indexes, distinct = number_keys(keys)
     results = [_Result(feature, indexes) for feature in features]
     if len(distinct[0]):
         requests = duck.table("requests", {"k": indexes, "t": times, "r": np.arange(len(times))})
@@ -114,7 +118,7 @@ def _join_scan(
         )
         counts = np.bincount(raw_values(indexes.drop_null(), np.int32), minlength=len(distinct[0]))
         bounds = np.concatenate(([0], np.cumsum(counts)))
-        for bucket in read_buckets(duck, log, key_columns, distinct, features, _needed(features, times), more):
+        for bucket in read_buckets(duck, log, key_columns, distinct, features, needed(features, times), more):
             present = bucket.keys
             groups = np.repeat(np.arange(len(present)), counts[present])
             skipped = bounds[present] - (np.cumsum(counts[present]) - counts[present])
@@ -130,20 +134,8 @@ def _join_scan(
     return [result.finish() for result in results]
 
 
-def _number_keys(keys: list[pa.Array]) -> tuple[pa.Array, list[pa.Array]]:
-    """Each row's index among the distinct keys, null if any part of its key is null, and those keys."""
-    encoded = keys[0].dictionary_encode()
-    distinct = [encoded.dictionary]
-    for key in keys[1:]:
-        part = key.dictionary_encode()
-        size = max(len(part.dictionary), 1)
-        encoded = pc.add(pc.multiply(encoded.indices.cast(pa.int64()), size), part.indices).dictionary_encode()
-        earlier, latest = np.divmod(raw_values(encoded.dictionary, np.int64), size)
-        distinct = [*(array.take(earlier) for array in distinct), part.dictionary.take(latest)]
-    return encoded.indices, distinct
-
-
-def _needed(features: list[Feature], times: Ints) -> Range:
+def needed(features: list[Feature], times: Ints) -> Range:
+    """The events that requests at these times can see."""
     starts = [feature.window.start(int(times.min())) for feature in features if feature.window]
     until = int(times.max()) + any(feature.inclusive for feature in features)
     return Range(min(starts) if len(starts) == len(features) else None, until)

@@ -31,7 +31,7 @@ _MEND = "correct the value, or drop the row"
 
 
 def typed_spine(frame: Frame, columns: Sequence[Column], time: str) -> dict[str, pa.Array]:
-    typed, problems = _convert(
+    typed, problems = convert_spine(
         {column.name: frame.require(column.name, "the spine") for column in columns}, columns, time
     )
     for row, problem in problems.items():
@@ -39,16 +39,17 @@ def typed_spine(frame: Frame, columns: Sequence[Column], time: str) -> dict[str,
     return typed
 
 
-def _convert(
-    raw: dict[str, Raw], columns: Sequence[Column], time: str
+def convert_spine(
+    raw: dict[str, Raw], columns: Sequence[Column], time: str | None
 ) -> tuple[dict[str, pa.Array], dict[int, Problem]]:
     typed: dict[str, pa.Array] = {}
     problems: dict[int, Problem] = {}
     for column in columns:
         typed[column.name], found = convert(column.name, raw[column.name], column.type)
         problems = found | problems
-    for row in np.flatnonzero(~known_in(typed[time])).tolist():
-        problems.setdefault(row, Problem(time, None, "is not allowed: every row needs a time"))
+    if time is not None:
+        for row in np.flatnonzero(~known_in(typed[time])).tolist():
+            problems.setdefault(row, Problem(time, None, "is not allowed: every row needs a time"))
     return typed, dict(sorted(problems.items()))
 
 
@@ -90,7 +91,7 @@ class SpineFile:
         for batch in self._reader.batches(None, self._required):
             frame = batch.frame
             raw = {n: frame.column(n) if n in frame.names else [None] * frame.rows for n in self._types or frame.names}
-            typed, problems = _convert(raw, self._columns, self._time)
+            typed, problems = convert_spine(raw, self._columns, self._time)
             for bad in batch.locate(problems):
                 raise InputError(str(bad), _MEND)
             yield Slice(pa.table({name: self._own(name, column, typed) for name, column in raw.items()}), typed)

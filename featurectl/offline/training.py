@@ -1,7 +1,7 @@
 """Builds training sets: a spine in, the spine and its features out."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,13 @@ from featurectl.kernels.frames import frame_of
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import connect
 from featurectl.offline.join import AsKnown, Join, check_no_clash, spine_columns
+from featurectl.offline.ray.join import Spine, join_on_ray, rows_per_slice
+from featurectl.offline.ray.output import Output
+from featurectl.offline.ray.session import in_order, is_ray, session
+from featurectl.offline.ray.shuffle import packed, task_bytes, unpacked
 from featurectl.offline.readers import open_reader
-from featurectl.offline.spines import SpineFile, typed_spine
-from featurectl.offline.writers import format_of, open_writer
+from featurectl.offline.spines import Slice, SpineFile, typed_spine
+from featurectl.offline.writers import codec_of, format_of, open_writer
 from featurectl.workspace import Workspace
 
 STAMP = "featurectl.features"
@@ -37,8 +41,16 @@ class Joined:
 
 class TrainingSets:
     def __init__(
-        self, workspace: Workspace, logs: Logs, plan: Plan, service: Service, time: str, as_known: bool
+        self,
+        workspace: Workspace,
+        logs: Logs,
+        plan: Plan,
+        service: Service,
+        time: str,
+        as_known: bool,
+        engine: str = "local",
     ) -> None:
+        self._on_ray = is_ray(engine)
         self._workspace, self._service, self._time, self._as_known = workspace, service, time, as_known
         self._stamp = {STAMP: json.dumps(column_hashes(plan, service))}
         self._columns = spine_columns(service, time)
@@ -54,7 +66,7 @@ class TrainingSets:
         frame = frame_of(spine, "the spine", self._columns)
         check_no_clash(self._service, frame.names, "the spine")
         typed = typed_spine(frame, self._columns, self._time)
-        joined = frame.extended(self._features(typed))
+        joined = frame.extended(self._features_on_ray(typed) if self._on_ray else self._features(typed))
         if isinstance(joined, pa.Table | pa.RecordBatch):
             return joined.replace_schema_metadata((joined.schema.metadata or {}) | {STAMP.encode(): self._stamp[STAMP]})
         getattr(joined, "attrs", {}).update(self._stamp)
@@ -63,24 +75,53 @@ class TrainingSets:
     def from_file(
         self, path: Path, output: Path, nulls: tuple[str, ...], progress: Callable[[int, int], None]
     ) -> Joined:
-        """A spine too large for memory is joined in slices, each of which reads the log for its own keys and times."""
+        """A spine too large for memory is joined in slices. Without Ray, each reads the log for its keys and times."""
         keep_text = format_of(output) == "csv"
         reader = open_reader(path, nulls)
         if output.exists() and output.samefile(path):
             raise InputError(f"{output} is the spine itself", "write the training set to another file")
         spine = SpineFile(reader, self._columns, self._time, keep_text)
+
+        def slices(memory: int) -> Iterator[Slice]:
+            for piece in spine.slices(memory, self._join.bytes_per_row):
+                check_no_clash(self._service, piece.own.column_names, str(path))
+                yield piece
+                progress(reader.position, reader.size)
+                del piece
+
+        rows = (self._write_on_ray if self._on_ray else self._write)(slices, output)
+        return Joined(self._service.name, rows, len(self._service.outputs), str(output), self._warnings)
+
+    def _write(self, slices: Callable[[int], Iterator[Slice]], output: Path) -> int:
         rows = 0
         with open_writer(output) as write:
-            for piece in spine.slices(self._workspace.settings.memory * 3 // 8, self._join.bytes_per_row):
-                check_no_clash(self._service, piece.own.column_names, str(path))
+            for piece in slices(self._workspace.settings.memory * 3 // 8):
                 features = self._features(piece.typed)
-                write(frame_of(piece.own, str(path)).extended(features).replace_schema_metadata(self._stamp))
+                write(frame_of(piece.own, "the spine").extended(features).replace_schema_metadata(self._stamp))
                 rows += piece.own.num_rows
-                progress(reader.position, reader.size)
                 del piece, features
-        return Joined(self._service.name, rows, len(self._service.outputs), str(output), self._warnings)
+        return rows
+
+    def _write_on_ray(self, slices: Callable[[int], Iterator[Slice]], output: Path) -> int:
+        settings, file = self._workspace.settings, Output(format_of(output), codec_of(output), self._stamp)
+        with session(settings):
+            spine = Spine(slices(task_bytes(settings) // 2), self._time, rows_per_slice(self._join, settings))
+            file.write(output, join_on_ray(self._join, spine, self._as_known, settings, file.encode, 2))
+        return spine.bounds[-1]
+
+    def _features_on_ray(self, typed: dict[str, pa.Array]) -> pa.Table:
+        settings, own = self._workspace.settings, pa.table({self._time: typed[self._time]})
+        with session(settings):
+            spine = Spine([Slice(own, typed)], self._time, rows_per_slice(self._join, settings))
+            slices = join_on_ray(self._join, spine, self._as_known, settings, _outputs_only, 1)
+            # Copied, because the object store may be about to go.
+            return unpacked(*map(np.copy, in_order(outputs for [outputs] in slices)))
 
     def _features(self, spine: dict[str, pa.Array]) -> pa.Table:
         known = AsKnown(raw_values(spine[self._time], np.int64)) if self._as_known else None
         with connect(self._workspace) as duck:
             return self._join(duck, spine, self._time, known)
+
+
+def _outputs_only(own: pa.Table, typed: pa.Table, outputs: pa.Table) -> list[Any]:
+    return [packed([outputs])]

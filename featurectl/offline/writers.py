@@ -38,10 +38,34 @@ def json_value(value: Any) -> str:
     return times.format_time(times.to_micros(value)) if isinstance(value, datetime) else str(value)
 
 
+def codec_of(path: Path) -> str | None:
+    return _CODECS.get(path.suffix)
+
+
 @contextmanager
 def open_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
     kind = format_of(path)
+    with (
+        unfinished_file(path) as unfinished,
+        pa.output_stream(str(unfinished), codec_of(path)) as sink,
+        table_writer(sink, kind) as write,
+    ):
+        yield write
+
+
+@contextmanager
+def unfinished_file(path: Path) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` if all goes well."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def table_writer(sink: pa.NativeFile, kind: str) -> Iterator[Callable[[pa.Table], None]]:
     writer: Any = None
 
     def write(table: pa.Table) -> None:
@@ -54,15 +78,10 @@ def open_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
         return None
 
     try:
-        with pa.output_stream(str(unfinished), _CODECS.get(path.suffix)) as sink:
-            try:
-                yield write
-            finally:
-                if writer:
-                    writer.close()
-        unfinished.replace(path)
+        yield write
     finally:
-        unfinished.unlink(missing_ok=True)
+        if writer:
+            writer.close()
 
 
 def _write_json(table: pa.Table, sink: pa.NativeFile) -> None:

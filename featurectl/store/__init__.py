@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from featurectl.lifecycle import changes
-from featurectl.store.base import PathLike, Time, duration, micros, words
+from featurectl.store.base import PathLike, Time, duration, micros, silent, words
 from featurectl.store.models import ModelMethods
 from featurectl.store.monitoring import MonitoringMethods
 
@@ -32,10 +32,6 @@ if TYPE_CHECKING:
 Frame = TypeVar("Frame")
 
 
-def _silent(*_: object) -> None:
-    """The default for progress callbacks."""
-
-
 class FeatureStore(ModelMethods, MonitoringMethods):
     """The project in the folder `path`. Safe to share among threads. A time without a zone is UTC."""
 
@@ -48,7 +44,7 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         proposal: changes.Proposal | None = None,
         *,
         force: bool = False,
-        on_build: Callable[[str], None] = _silent,
+        on_build: Callable[[str], None] = silent,
     ) -> changes.Outcome:
         """Builds new and changed views, then switches to the new plan. It never asks.
 
@@ -61,7 +57,7 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         return changes.propose_rollback(self._project, version)
 
     def rollback(
-        self, version: int | None = None, *, force: bool = False, on_build: Callable[[str], None] = _silent
+        self, version: int | None = None, *, force: bool = False, on_build: Callable[[str], None] = silent
     ) -> changes.Outcome:
         """Applies an earlier plan again, as a new version. The `.feat` files are not touched."""
         return self.apply(self.plan_rollback(version), force=force, on_build=on_build)
@@ -74,7 +70,7 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         time: Time | None = None,
         skip_bad_rows: bool = False,
         nulls: Iterable[str] = (),
-        on_progress: Callable[[int, int], None] = _silent,
+        on_progress: Callable[[int, int], None] = silent,
     ) -> Ingested:
         """Appends CSV, Parquet or JSON Lines files to a source's log, in one commit.
 
@@ -97,19 +93,28 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         return upkeep.push(self._project, source, events)
 
     def materialize(
-        self, *, until: Time | None = None, rebuild: bool = False, on_build: Callable[[str], None] = _silent
+        self,
+        *,
+        until: Time | None = None,
+        rebuild: bool = False,
+        engine: str = "local",
+        on_build: Callable[[str], None] = silent,
     ) -> list[Materialized]:
         """Brings the online rows up to the log, or rebuilds them from the events before `until`."""
         from featurectl.lifecycle import upkeep
+        from featurectl.lifecycle.materialize import building_on
 
-        return upkeep.materialize(self._project, micros(until, "until"), rebuild, on_build)
+        with building_on(engine):
+            return upkeep.materialize(self._project, micros(until, "until"), rebuild, on_build)
 
-    def get_historical_features(self, service: str, spine: Frame, time: str, as_known: bool = False) -> Frame:
+    def get_historical_features(
+        self, service: str, spine: Frame, time: str, as_known: bool = False, *, engine: str = "local"
+    ) -> Frame:
         """The spine with the service's features on its right, each row's as of its own `time` column.
 
         With `as_known`, a row sees only the events that had arrived by then.
         """
-        joined: Frame = self._training(service, time, as_known).from_frame(spine)
+        joined: Frame = self._training(service, time, as_known, engine).from_frame(spine)
         return joined
 
     def join(
@@ -121,10 +126,13 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         *,
         as_known: bool = False,
         nulls: Iterable[str] = (),
-        on_progress: Callable[[int, int], None] = _silent,
+        engine: str = "local",
+        on_progress: Callable[[int, int], None] = silent,
     ) -> Joined:
         """`get_historical_features` from one file to another, in bounded memory."""
-        return self._training(service, time, as_known).from_file(Path(spine), Path(output), words(nulls), on_progress)
+        return self._training(service, time, as_known, engine).from_file(
+            Path(spine), Path(output), words(nulls), on_progress
+        )
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
@@ -143,7 +151,7 @@ class FeatureStore(ModelMethods, MonitoringMethods):
             return upkeep.compact(self._project, [plan.source(source)], waited)
         return [*upkeep.compact(self._project, plan.sources, waited), *tidy(self._project, waited)]
 
-    def erase(self, entity: str, key: Mapping[str, Any], *, on_build: Callable[[str], None] = _silent) -> Erased:
+    def erase(self, entity: str, key: Mapping[str, Any], *, on_build: Callable[[str], None] = silent) -> Erased:
         """Removes one entity's events and logged requests for good, and rebuilds every view of their sources."""
         from featurectl.inference_hooks.erasure import erase
 
@@ -188,8 +196,10 @@ class FeatureStore(ModelMethods, MonitoringMethods):
     def __repr__(self) -> str:
         return f"FeatureStore({str(self._project.workspace.root)!r})"
 
-    def _training(self, service: str, time: str, as_known: bool) -> TrainingSets:
+    def _training(self, service: str, time: str, as_known: bool, engine: str) -> TrainingSets:
         from featurectl.offline.training import TrainingSets
 
         plan = self._project.applied().plan
-        return TrainingSets(self._project.workspace, self._project.logs, plan, plan.service(service), time, as_known)
+        return TrainingSets(
+            self._project.workspace, self._project.logs, plan, plan.service(service), time, as_known, engine
+        )

@@ -51,6 +51,10 @@ class Base:
             part.close()
 
 
+def silent(*_: object) -> None:
+    """The default for progress callbacks."""
+
+
 def micros(time: Time | None, what: str) -> int | None:
     from featurectl.kernels.convert import read_time
 

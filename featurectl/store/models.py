@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featurectl.lifecycle import models
-from featurectl.store.base import Base, PathLike, Time, micros, words
+from featurectl.store.base import Base, PathLike, Time, micros, silent, words
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from featurectl.inference_hooks.encoding import Encoding, Fill
+    from featurectl.inference_hooks.runs import Ran
     from featurectl.registry.models import ModelVersion, Routing
 
 
@@ -112,3 +114,26 @@ class ModelMethods(Base):
 
         scored = self._running()[1].score(self._lookups, model, request, micros(at, "at"), version, timeout)
         return pa.table(scored.arrays(details))
+
+    def run_model(
+        self,
+        model: str,
+        file: PathLike,
+        into: str,
+        *,
+        column: str = "score",
+        time: str | None = None,
+        at: Time | None = None,
+        version: int | None = None,
+        actors: int | None = None,
+        nulls: Iterable[str] = (),
+        on_progress: Callable[[int, int], None] = silent,
+    ) -> Ran:
+        """Scores a file's rows on Ray, and appends them to the source `into`, with the score in `column`.
+
+        Each row is scored as of its `time` column, or all as of `at`. After a failure, the same call does the rest.
+        """
+        from featurectl.inference_hooks.runs import RunOptions, run_model
+
+        options = RunOptions(into, column, time, micros(at, "at"), version, actors, words(nulls))
+        return run_model(self._project, model, Path(file), options, on_progress)

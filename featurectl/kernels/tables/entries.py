@@ -1,5 +1,6 @@
 """Lifts events to a table's entries. `Functions.java` makes the same ranks and hashes."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -26,7 +27,10 @@ class Entries(NamedTuple):
     heap: Bytes
 
 
-def entries_of(bucket: Bucket, table: Table, argument: Expr | None, where: Expr | None) -> Entries:
+def entries_of(
+    bucket: Bucket, table: Table, argument: Expr | None, where: Expr | None, first_order: int | None = None
+) -> Entries:
+    """Events with one time are ordered by a number, which counts up from `first_order`."""
     assert argument
     array, marks = marked(bucket, table, argument, where)
     slots, heap = np.empty((len(marks), table.width), np.int64), NO_HEAP
@@ -42,9 +46,23 @@ def entries_of(bucket: Bucket, table: Table, argument: Expr | None, where: Expr 
     else:
         held = ranks = _ranks(array)
     if table.holds:
-        slots[:, 2:] = held.reshape(len(marks), -1)
-    _lifter(table.lift)(_mixed(ranks) if table.hashes else ranks, bucket.times, table.cap, slots)
+        slots[:, 2:] = held.reshape(len(marks), table.width - 2)
+    # Below every place in the log's topic, because these may be a Flink job's seeds.
+    first_order = -len(marks) if first_order is None else first_order
+    _lifter(table.lift)(_mixed(ranks) if table.hashes else ranks, bucket.times, first_order, table.cap, slots)
     return Entries(slots.reshape(-1), marks, np.array(table.options), heap)
+
+
+def hashes_of(columns: Sequence[pa.Array]) -> Ints:
+    """One for each row, the same in every process. No value may be null."""
+    hashes = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        if column.type == pa.string():
+            _text_reader()(*to_slots(column, STRING), True, ranks := np.empty_like(hashes))
+        else:
+            ranks = _ranks(column)
+        hashes = _mixed(hashes ^ ranks)
+    return hashes
 
 
 def _ranks(array: pa.Array) -> Ints:
@@ -85,11 +103,10 @@ def _text_reader() -> Kernel:
 
 @cache
 def _lifter(lift: Kernel) -> Kernel:
-    def lift_all(values: Ints, times: Ints, cap: int, out: Ints) -> None:
+    def lift_all(values: Ints, times: Ints, first_order: int, cap: int, out: Ints) -> None:
         for event in range(len(out)):
-            # Below every place in the log's topic, because these may be a Flink job's seeds.
-            out[event, 0], weight = lift(values[event], times[event], event - len(out), cap)
+            out[event, 0], weight = lift(values[event], times[event], first_order + event, cap)
             if out.shape[1] > 1:
                 out[event, 1] = weight
 
-    return compile_kernel(lift_all, "int[] int[] int int[][]!", lift)
+    return compile_kernel(lift_all, "int[] int[] int int int[][]!", lift)

@@ -9,18 +9,16 @@ from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import Table
 from featurectl.compiler.plan import Feature
 from featurectl.kernels.columns import Bytes, Ints
-from featurectl.kernels.events import Bucket
 from featurectl.kernels.jit import Kernel, compile_kernel, load, move
 from featurectl.kernels.known import Arrivals
-from featurectl.kernels.tables.entries import entries_of
+from featurectl.kernels.tables.entries import Entries
 from featurectl.kernels.tables.merging import ADDING, LIKE_OPTIONS, MERGING, WIDTH, add, merge
 from featurectl.kernels.tables.results import Results, finish_into
 
 
-def sweep_tables(bucket: Bucket, feature: Feature, starts: Ints, stops: Ints, known: Arrivals | None) -> pa.Array:
+def sweep_tables(entries: Entries, feature: Feature, starts: Ints, stops: Ints, known: Arrivals | None) -> pa.Array:
     table, window = form_of(feature).state, feature.window
     assert isinstance(table, Table)
-    entries = entries_of(bucket, table, feature.argument, feature.where)
     room = (min(table.cap, int((stops - starts).max(initial=0))) + 1) * table.width
     if known:
         ranks = np.empty_like(known.events)
