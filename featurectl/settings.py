@@ -40,6 +40,11 @@ class Settings(BaseSettings):
     catalog_url: str = Field(f"sqlite:///{STATE_FOLDER}/catalog.db", repr=False)
     online_url: str = Field(f"sqlite:///{STATE_FOLDER}/online.db", repr=False)
     warehouse: str = f"{STATE_FOLDER}/warehouse"
+    warehouse_options: Options = Field({}, repr=False)
+    lake_catalog: str = "default"
+    lake_options: Options = Field({}, repr=False)
+    online_stores: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,50}$")], str] = Field({}, repr=False)
+    online_store: str = ""
     allow_eviction: bool = False
     memory: ByteSize = Field(ByteSize(4_000_000_000), ge=500_000_000)
     kafka_servers: str = ""

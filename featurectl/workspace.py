@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from featurectl.errors import InputError, NotFoundError
+from featurectl.postgres import advisory_lock
 from featurectl.settings import STATE_FOLDER, Settings, load_settings, sqlite_path
 from featurectl.stackfile import read_note
 
@@ -48,11 +50,14 @@ class Workspace:
         return own.model_copy(update={name: services[name] for name in services.keys() - own.model_fields_set})
 
     @property
-    def warehouse(self) -> Path:
+    def warehouse(self) -> str:
+        """An absolute path, or an `s3://` one."""
         folder = self.settings.warehouse.removeprefix("file://")
+        if re.fullmatch(r"s3://[\w.-]+(/.*)?", folder):
+            return folder.rstrip("/")
         if "://" in folder:
-            raise InputError("the setting `warehouse` is not a local folder", "give a path on this machine")
-        return self.root / folder
+            raise InputError("the setting `warehouse` names no known storage", "give a folder, or s3://BUCKET/PREFIX")
+        return str(self.root / folder)
 
     def folder(self, name: str) -> Path:
         path = self.root / STATE_FOLDER / name
@@ -63,7 +68,7 @@ class Workspace:
         """The URL for SQLAlchemy, with a SQLite file's path made absolute and its folder in place."""
         path = sqlite_path(url, self.root)
         if path is None:
-            return url
+            return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         from sqlalchemy import URL
 
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,6 +80,13 @@ class Workspace:
         Correctness never rests on it: the registry, the log and the online store each commit by compare-and-swap.
         """
         return FileLock(self.folder("locks") / f"{name}.lock")
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """A `lock` that, with a registry on PostgreSQL, other machines wait for too."""
+        url = self.database_url(self.settings.registry_url)
+        with self.lock(name), advisory_lock(url, f"{self.settings.project}.{name}"):
+            yield
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from featurectl import FeatureStore
 from tests.forked import run_forked
 from tests.services import redis_client, redis_server
+from tests.storage.services import redis_cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,7 @@ settings.load_profile("seeded")
 os.environ.setdefault(
     "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or the S3 client would ask whether this machine is Amazon's.
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SOURCE = """
@@ -86,6 +88,18 @@ def _redis():
 def redis_url(_redis):
     redis_client(_redis).flushall()
     return _redis
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    with redis_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_cluster):
+    _cluster.flush()
+    return _cluster
 
 
 @pytest.fixture(params=["sqlite", "redis"])

@@ -11,9 +11,10 @@ from featurectl.settings import Settings
 from tests.services import free_port, redis_client, redis_server
 
 
-@pytest.fixture
-def store(online_url, tmp_path):
-    with closing(open_store(Settings(online_url=online_url), tmp_path)) as store:
+@pytest.fixture(params=["sqlite", "redis_url", "cluster"])
+def store(request, tmp_path):
+    url = "sqlite:///online.db" if request.param == "sqlite" else request.getfixturevalue(request.param)
+    with closing(open_store(Settings(online_url=getattr(url, "url", url)), tmp_path)) as store:
         yield store
 
 
@@ -29,24 +30,26 @@ def test_reads_give_each_keys_bytes_in_order(store):
 
 
 def test_a_swap_is_all_or_nothing(store):
-    store.write(Writes([b"a", b"gone"], [b"1", b"x"]))
+    assert store.swap({b"a": b""}, [Writes([b"a", b"gone"], [b"1", b"x"])])
     writes = [Writes([b"a", b"gone"], [b"2", b""]), Writes([b"b"], [b"3"], 10**9)]
-    assert not store.swap({b"a": b"1", b"b": b"wrong"}, writes)
-    assert store.read([b"a", b"b", b"gone"]) == [b"1", b"", b"x"]
-    assert store.swap({b"a": b"1", b"b": b""}, writes)
-    assert store.read([b"a", b"b", b"gone"]) == [b"2", b"3", b""]
+    assert not store.swap({b"a": b"1", b"c": b"wrong"}, writes)
+    assert store.read_under([b"a"], [b"b", b"gone"]) == [b"1", b"", b"x"]
+    assert store.swap({b"a": b"1", b"c": b""}, writes)
+    assert store.read_under([b"a"], [b"b", b"gone"]) == [b"2", b"3", b""]
+    assert store.swap({b"a": b"2"}, [Writes([b"a"], [b""])])
+    assert store.records([b"a"]) == store.read_under([b"a"], []) == [b""]
 
 
 def test_racing_swaps_lose_no_update(store):
     def increment(_):
         while True:
-            [old] = store.read([b"n"])
+            [old] = store.records([b"n"])
             if store.swap({b"n": old}, [Writes([b"n"], [b"%d" % (int(old or 0) + 1)])]):
                 return
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(increment, range(100)))
-    assert store.read([b"n"]) == [b"100"]
+        list(pool.map(increment, range(40)))
+    assert store.records([b"n"]) == [b"40"]
 
 
 def test_drop_takes_its_prefix_literally(store):

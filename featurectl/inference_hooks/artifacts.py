@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from pydantic import TypeAdapter
 
 from featurectl.errors import StoreError, newer_format
 from featurectl.registry.models import ModelVersion
+from featurectl.storage import Bucket, Disk, storage_of
 from featurectl.workspace import Workspace
 
 FORMAT = 1
@@ -36,33 +36,40 @@ def read_json(path: Path, kind: type[_Stored]) -> _Stored:
         raise damaged(path) from None
 
 
-def damaged(path: Path) -> StoreError:
+def damaged(path: Path | str) -> StoreError:
     hint = "check the setting `warehouse`, restore the files, or register the model again"
     return StoreError(f"a model's files are missing or damaged: {path}", hint)
 
 
 class Artifacts:
     def __init__(self, workspace: Workspace) -> None:
-        self._store = workspace.warehouse / f"{workspace.settings.project}.models"
+        self._store = f"{workspace.warehouse}/{workspace.settings.project}.models"
+        self._storage = storage_of(self._store, workspace.settings.warehouse_options)
         self._cache = workspace.root / Path(workspace.settings.model_cache).expanduser()
 
     def folder(self, model: ModelVersion) -> Path:
-        return self._store / model.artifact
+        """On this machine."""
+        return self.cached(model) if isinstance(self._storage, Bucket) else Path(self._store, model.artifact)
 
     def keep(self, draft: Path) -> str:
-        """Returns the digest of that folder's files, once they are all on disk in the warehouse."""
+        """Returns the digest of that folder's files, once they are all durable in the warehouse."""
         digest = _digest(draft)
-        if _digest(self._store / digest) != digest:
-            shutil.rmtree(self._store / digest, ignore_errors=True)
-            with _publishing(draft, self._store / digest):
+        kept = Path(self._store, digest)
+        if isinstance(self._storage, Bucket):
+            # Each appears whole, and nothing names the folder until all have.
+            for file in draft.glob("*"):
+                _copy(Disk(), str(file), self._storage, f"{self._store}/{digest}/{file.name}")
+        elif _digest(kept) != digest:
+            shutil.rmtree(kept, ignore_errors=True)
+            with _publishing(Disk(), str(draft), kept):
                 pass
         return digest
 
     def cached(self, model: ModelVersion) -> Path:
         """The first call on a machine copies the files, and checks them against their digest."""
-        kept, copy = self.folder(model), self._cache / model.artifact
+        kept, copy = f"{self._store}/{model.artifact}", self._cache / model.artifact
         if not copy.is_dir():
-            with _publishing(kept, copy) as draft:
+            with _publishing(self._storage, kept, copy) as draft:
                 if _digest(draft) != model.artifact:
                     raise damaged(kept)
         return copy
@@ -73,20 +80,24 @@ class Artifacts:
 
 
 @contextmanager
-def _publishing(source: Path, target: Path) -> Iterator[Path]:
+def _publishing(storage: Disk, source: str, target: Path) -> Iterator[Path]:
     """Yields a copy of the files, which then appears as `target` all at once."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=target.parent, prefix=".") as parent:
         draft = Path(parent) / "files"
         draft.mkdir()
-        for file in source.glob("*"):
-            with shutil.copyfile(file, draft / file.name).open("rb") as written:
-                os.fsync(written.fileno())
+        for file in storage.walk(source):
+            _copy(storage, file, Disk(), str(draft / Path(file).name))
         yield draft
         with suppress(OSError):  # Another process has put the same files there.
             draft.rename(target)
     if not target.is_dir():
         raise damaged(target)
+
+
+def _copy(origin: Disk, source: str, destination: Disk, target: str) -> None:
+    with origin.open(source) as read, destination.create(target) as written:
+        shutil.copyfileobj(read, written, 8 << 20)
 
 
 def _digest(folder: Path) -> str:

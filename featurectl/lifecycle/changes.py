@@ -62,7 +62,7 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None],
 
     plan, base, registry = proposal.plan, proposal.base, project.registry
     namespace = registry.create()
-    with project.workspace.lock("online"):
+    with project.workspace.turn("online"):
         if registry.current().version != base.version:
             raise overtaken()
         if not force:

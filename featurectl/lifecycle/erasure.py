@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -89,7 +89,7 @@ def _key(entity: Entity, given: Mapping[str, Any]) -> dict[str, pa.Scalar]:
 def erase_events(project: Project, subject: Subject, announce: Callable[[str], None]) -> Erased:
     """Other entities' features may have been made from its events too, so each view of such a source is rebuilt."""
     result, matches = Erased(), dict[str, list[Match]]()
-    with project.workspace.lock("online"):
+    with project.workspace.turn("online"):
         applied = project.applied()
         plan, stream = applied.plan, project.stream(applied.namespace)
         sources = {source.name: source for past in (*subject.plans, plan) for source in past.sources}
@@ -106,6 +106,12 @@ def erase_events(project: Project, subject: Subject, announce: Callable[[str], N
         heads = zip(plan.views, project.generations(applied.namespace).heads(plan.views), strict=True)
         held = {view.source: head.generation.until for view, head in heads if head.generation}
         for source in [source for source in sources.values() if matches.get(source.name)]:
+            if source.table:
+                remedy = "delete them there, then run `featurectl materialize`"
+                result.remains.append(f"Its rows in your table {source.table}, and their features: {remedy}.")
+                if not project.logs.revision(source):
+                    continue
+                source = replace(source, table=None)  # It had a log of its own once.
             if stream and source.topic and source in plan.sources:
                 streams.flush(stream, source)
                 result.remains += _in_kafka(stream, source)
@@ -128,9 +134,9 @@ def erase_events(project: Project, subject: Subject, announce: Callable[[str], N
 
 def _scrub(project: Project, namespace: str) -> Iterator[str | None]:
     workspace = project.workspace
-    with workspace.lock("online"):
+    with workspace.turn("online"):
         garbage.collect(project)
-        yield project.online.scrub()
+        yield from (store.scrub() for store in project.stores.values())
         if workspace.settings.online_url != workspace.own_settings.online_url:
             # `up` has put this store aside, and `down` fills it again.
             with closing(open_store(workspace.own_settings, workspace.root)) as own:

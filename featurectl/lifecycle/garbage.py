@@ -31,7 +31,7 @@ def collect(project: Project) -> Collected:
 def gc(project: Project) -> Collected:
     """Also deletes the topics of sources that no longer stream, once their events are in the log."""
     project.applied()
-    with project.workspace.lock("online"):
+    with project.workspace.turn("online"):
         applied = project.applied()
         stream = project.stream(applied.namespace)
         if stream is None:
@@ -40,7 +40,8 @@ def gc(project: Project) -> Collected:
 
         ours = {topic for topic in stream.kafka.topics() if topic.startswith(stream.names.prefix)}
         collected = collect(project)
-        used = {topic for kept in stream.generations.enrolled() for topic in stream.names.of_job(kept).topics}
+        enrolled = {kept for one in stream.generations.each.values() for kept in one.enrolled()}
+        used = {topic for kept in enrolled for topic in stream.names.of_job(kept).topics}
         for source in _streamed_ever(project, applied):
             names = stream.names.of_source(source)
             if source in applied.plan.sources:

@@ -58,7 +58,7 @@ class Lookups:
 
     def check_store(self) -> None:
         applied = self._project.applied()
-        heads = self._project.generations(applied.namespace).heads(applied.plan.views)
+        heads = Generations(self._project.online, applied.namespace).heads(applied.plan.views)
         for view, head in zip(applied.plan.views, heads, strict=True):
             if head.generation is None and self._project.applied().version == applied.version:
                 raise lost(view.name, self._project.online)

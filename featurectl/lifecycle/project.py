@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from featurectl.compiler.plan import Plan
 from featurectl.errors import NotFoundError
 from featurectl.online.generations import Generations
-from featurectl.online.store import OnlineStore, open_store
+from featurectl.online.mirrors import generations_in
+from featurectl.online.store import MAIN, OnlineStore, open_stores
 from featurectl.registry.models import ModelRecords
 from featurectl.registry.versions import Applied, Registry
 from featurectl.settings import Settings
@@ -26,7 +27,7 @@ class Project:
         self.workspace = Workspace(root, services)
         self.registry = Registry(self.workspace)
         self.models = ModelRecords(self.registry.database)
-        self._online: tuple[Settings, OnlineStore] | None = None
+        self._online: tuple[Settings, Mapping[str, OnlineStore]] | None = None
         self._stream: tuple[object, Stream] | None = None
 
     @cached_property
@@ -36,12 +37,21 @@ class Project:
         return Logs(self.workspace)
 
     @property
+    def stores(self) -> Mapping[str, OnlineStore]:
+        """`up` and `down` change which the main one is."""
+        return self._opened()[1]
+
+    @property
     def online(self) -> OnlineStore:
-        """`up` and `down` change which store that is."""
+        """The one that lookups read."""
+        settings, stores = self._opened()
+        return stores[settings.online_store or MAIN]
+
+    def _opened(self) -> tuple[Settings, Mapping[str, OnlineStore]]:
         settings, opened = self.workspace.settings, self._online
         if opened is None or opened[0] is not settings:
-            opened = self._online = settings, open_store(settings, self.workspace.root, self._store_timeout)
-        return opened[1]
+            opened = self._online = settings, open_stores(settings, self.workspace.root, self._store_timeout)
+        return opened
 
     def stream(self, namespace: str) -> "Stream | None":
         """None unless there is a Kafka, and an `apply` has given the project its namespace."""
@@ -57,7 +67,7 @@ class Project:
         return opened[1]
 
     def generations(self, namespace: str) -> Generations:
-        return Generations(self.online, namespace)
+        return generations_in(self.stores, namespace)
 
     def compile(self) -> Plan:
         """The plan that the `.feat` files describe now."""
@@ -77,6 +87,6 @@ class Project:
         self.registry.database.close()
         if "logs" in vars(self):
             vars(self).pop("logs").close()
-        if self._online:
-            self._online[1].close()
+        for store in self._online[1].values() if self._online else ():
+            store.close()
         self._online = self._stream = None

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -76,6 +76,7 @@ def run_tests(root: Path, names: Sequence[str]) -> Iterator[Outcome]:
 
 
 def _run(plan: Plan, test: Test) -> Iterator[Difference]:
+    plan = replace(plan, sources=tuple(replace(source, table=None) for source in plan.sources))
     views = {plan.view(lookup.view) for one in test.expectations for lookup in one.service.lookups}
     with TemporaryDirectory() as folder:
         # The defaults, whatever the environment says: it may name a store that is in use.

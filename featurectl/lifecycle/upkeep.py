@@ -25,7 +25,7 @@ def materialize(
     verify: bool = True,
 ) -> list[Materialized]:
     project.applied()
-    with project.workspace.lock("online"):
+    with project.workspace.turn("online"):
         applied = project.applied()  # An apply may have held the lock.
         plan, stream = applied.plan, project.stream(applied.namespace)
         streaming = [one for one in plan.sources if stream and one.topic and source in (None, one.name)]
@@ -59,7 +59,7 @@ def ingest(
 ) -> intake.Ingested:
     """Flink cannot see what a file adds to the log, so a streaming source's views get new generations."""
     applied = project.applied()
-    declared, stream = applied.plan.source(source), project.stream(applied.namespace)
+    declared, stream = writable(applied.plan.source(source)), project.stream(applied.namespace)
     if stream and declared.topic:
         streams.flush(stream, declared)  # What was sent before comes before in the log.
     result = intake.ingest(project.workspace, project.logs, applied.plan, declared, paths, options, progress)
@@ -71,7 +71,7 @@ def ingest(
 
 def push(project: Project, source: str, events: Any) -> intake.Ingested:
     applied = project.applied()
-    declared = applied.plan.source(source)
+    declared = writable(applied.plan.source(source))
     if declared.topic and (stream := project.stream(applied.namespace)):
         return pushes.push(stream, applied.plan, declared, events)
     # Asked first, so that a store that is down fails the push while it can still be repeated safely.
@@ -83,6 +83,13 @@ def push(project: Project, source: str, events: Any) -> intake.Ingested:
     with suppress(FeaturectlError, OSError):
         compaction.merge_small_files(project.logs, declared, compaction.AFTER_PUSH)
     return result
+
+
+def writable(source: Source) -> Source:
+    if source.table:
+        hint = "append the events to that table, then run `featurectl materialize`"
+        raise InputError(f"source `{source.name}` is your own table {source.table}, which is only read", hint)
+    return source
 
 
 def _put_online(project: Project, source: str) -> None:
@@ -114,4 +121,5 @@ def compact(project: Project, sources: Sequence[Source], grace: int) -> list[Com
             logs.commit(declared, lambda log: compaction.delete_unused_files(log, grace)),
         )
         for declared in sources
+        if not declared.table
     ]

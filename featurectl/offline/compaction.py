@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,6 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.kernels.columns import raw_values, whole
 from featurectl.offline.catalog import Logs
-from featurectl.offline.datafiles import read_file
 from featurectl.offline.log import POSITION, Log, Range
 from featurectl.offline.manifests import BoundedFile
 
@@ -43,7 +41,7 @@ def merge_small_files(logs: Logs, source: Source, policy: Policy) -> int:
 def _merge(logs: Logs, source: Source, policy: Policy) -> int:
     log, saved = logs.open(source), 0
     for group in _groups(log, policy):
-        tables = [read_file(log.path(file)) for file in group]
+        tables = [log.read(file) for file in group]
         # A file lacks the columns that were not declared when it was written.
         events = pa.concat_tables(tables, promote_options="default")
         order = np.lexsort([raw_values(whole(events[name]), np.int64) for name in (POSITION, source.time)])
@@ -75,24 +73,24 @@ def delete_unused_files(log: Log, grace: int) -> int:
     A join may still be reading a file that has just been merged away, and a writer may be about to commit one. So
     an unused file is first noted in a ledger, and is deleted only if it is still unused `grace` later.
     """
-    now, ledger = times.now(), log.folder / _LEDGER
-    noted = _read_ledger(ledger)
+    now, storage, ledger = times.now(), log.storage, f"{log.folder}/{_LEDGER}"
+    noted = _read_ledger(storage.read(ledger))
     used = log.used_files()
-    found = [path for name in ("data", "metadata") for path in (log.folder / name).rglob("*") if path.is_file()]
-    names = [path.relative_to(log.folder).as_posix() for path in found if path not in used]
+    found = [path for name in ("data", "metadata") for path in storage.walk(f"{log.folder}/{name}")]
+    names = [path.removeprefix(f"{log.folder}/") for path in found if path not in used]
     unused = {name: noted.get(name, now) for name in names}
     due = [name for name, since in unused.items() if now - since >= grace]
     for name in due:
-        (log.folder / name).unlink(missing_ok=True)
+        storage.delete(f"{log.folder}/{name}")
         del unused[name]
-    ledger.write_text(json.dumps({"format": _LEDGER_FORMAT, "unused": unused}))
+    storage.write(ledger, json.dumps({"format": _LEDGER_FORMAT, "unused": unused}).encode())
     return len(due)
 
 
-def _read_ledger(path: Path) -> dict[str, int]:
+def _read_ledger(content: bytes) -> dict[str, int]:
     """A ledger that cannot be read starts again empty, which only puts deletions off."""
     try:
-        stored = json.loads(path.read_text())
+        stored = json.loads(content)
         return dict(stored["unused"]) if stored["format"] == _LEDGER_FORMAT else {}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         return {}

@@ -13,6 +13,7 @@ from pyiceberg.table import Table
 from featurectl.errors import StoreError
 from featurectl.kernels.columns import raw_values, whole
 from featurectl.offline.warehouse import WarehouseIO
+from featurectl.storage import Bucket, Disk
 
 MONTH = "__month"
 _FILE_BYTES = 256 << 20
@@ -29,7 +30,7 @@ def write_files(table: Table, events: Iterable[pa.Table], time: str, position: s
     while piece:
         month = piece[0]
         folder = io.path(f"{table.location()}/data/{MONTH}={month}")
-        location, size = f"file://{folder}/{uuid.uuid4()}.parquet", 0
+        location, size = io.storage.url(f"{folder}/{uuid.uuid4()}.parquet"), 0
         present = pa.schema(field for field in schema if field.name in piece[1].column_names)
         with (
             io.new_output(location).create() as sink,
@@ -49,9 +50,9 @@ def write_files(table: Table, events: Iterable[pa.Table], time: str, position: s
         yield parquet_file_to_data_file(io, table.metadata, location)
 
 
-def read_file(path: str, columns: list[str] | None = None) -> pa.Table:
+def read_file(storage: Disk, path: str, columns: list[str] | None) -> pa.Table:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(storage.open(path) if isinstance(storage, Bucket) else path) as file:
             return file.read(columns)
     except (pa.ArrowException, OSError) as error:
         raise StoreError(f"the log's file {path} cannot be read: {error}", "restore the file") from None

@@ -3,7 +3,7 @@
 Nothing downstream validates or deduplicates again.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,35 +15,12 @@ import pyarrow.parquet as pq
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, TIMESTAMP
-from featurectl.kernels.columns import TIME, Bools, known_in, raw_values, whole
-from featurectl.kernels.convert import Problem, Raw, convert
+from featurectl.kernels.columns import TIME, Bools, raw_values, whole
 from featurectl.offline.duck import Duck, field, rows_per_batch
-from featurectl.offline.log import ARRIVED, POSITION, Log, Range
+from featurectl.offline.log import Log, Range
+from featurectl.offline.validation import stamp, validate
 
-
-def validate(source: Source, raw: Mapping[str, Raw], now: int) -> tuple[pa.Table, dict[int, Problem]]:
-    """The good rows, typed, and the first problem of each bad one."""
-    columns: dict[str, pa.Array] = {}
-    problems: dict[int, Problem] = {}
-    for column in source.columns:
-        columns[column.name], found = convert(column.name, raw[column.name], column.type)
-        problems = found | problems
-    time = columns[source.time]
-    for row in np.flatnonzero(~known_in(time)).tolist():
-        problems.setdefault(row, Problem(source.time, None, "is not allowed: every event needs a time"))
-    arrivals = np.full(len(time), now)
-    if source.arrived:
-        arrivals = np.minimum(arrivals, raw_values(columns[source.arrived].fill_null(pa.scalar(now, TIME)), np.int64))
-    for row in np.flatnonzero(known_in(time) & (raw_values(time, np.int64) > arrivals + times.MAX_AHEAD)).tolist():
-        arrival = times.format_time(int(arrivals[row]))
-        reason = f"is in the future: more than 5 minutes ahead of the event's arrival at {arrival}"
-        problems.setdefault(row, Problem(source.time, times.format_time(time[row].value), reason))
-    table = pa.table(columns)
-    if problems:
-        good = np.ones(table.num_rows, np.bool_)
-        good[list(problems)] = False
-        table = table.filter(good)
-    return table, dict(sorted(problems.items()))
+__all__ = ["Staged", "admit", "in_log", "stage", "stamp", "validate"]
 
 
 @dataclass(frozen=True)
@@ -102,12 +79,6 @@ def _stamped(duck: Duck, log: Log, staged: Sequence[Staged]) -> Iterator[pa.Tabl
     for batch in duck.stream(f"SELECT * FROM {events} ORDER BY {time}, n", rows_per_batch(types)):
         columns = dict(zip(names, batch.columns, strict=False))
         yield stamp(source, pa.table(columns), pa.repeat(pa.scalar(now, TIME), len(batch)), pc.add(batch["n"], log.end))
-
-
-def stamp(source: Source, events: pa.Table, entered: pa.Array, positions: pa.Array) -> pa.Table:
-    """`entered` is when each event passed the gate, which is its arrival unless it states its own."""
-    arrived = pc.coalesce(events[source.arrived].cast(TIME), entered) if source.arrived else entered
-    return events.append_column(ARRIVED, arrived).append_column(POSITION, positions)
 
 
 def in_log(duck: Duck, log: Log, events: pa.Table) -> Bools:

@@ -4,11 +4,12 @@ import json
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import pyarrow as pa
+from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table, Transaction
@@ -17,9 +18,10 @@ from pyiceberg.table.update.snapshot import ExpireSnapshots
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import FLOAT, INT, INT_MIN
 from featurectl.errors import ConflictError
-from featurectl.offline.datafiles import write_files
+from featurectl.offline.datafiles import read_file, write_files
 from featurectl.offline.manifests import BoundedFile, data_files
 from featurectl.offline.warehouse import WarehouseIO
+from featurectl.storage import Disk
 
 POSITION = "__position"
 """The event's place in the log's order. It grows with each event, and may skip numbers."""
@@ -57,6 +59,7 @@ class Log:
     def __init__(self, table: Table, source: Source) -> None:
         self._table = table
         self._io = cast(WarehouseIO, table.io)
+        self._only: Sequence[BoundedFile] | None = None
         self.source = source
         self._appends = table.properties.get(_APPENDS, "").split()
         self.mark = self._appends[-1] if self._appends else ""
@@ -71,6 +74,8 @@ class Log:
 
     @property
     def events(self) -> int:
+        if self._only is not None:
+            return sum(file.data.record_count for file in self._only)
         snapshot = self._table.current_snapshot()
         return int(snapshot.summary["total-records"] or 0) if snapshot and snapshot.summary else 0
 
@@ -97,23 +102,40 @@ class Log:
 
     def files(self, within: Range) -> list[BoundedFile]:
         """The data files that may hold such events, oldest first."""
+        return self._within(self._all_files() if self._only is None else self._only, within)
+
+    def only(self, files: Sequence[BoundedFile]) -> "Log":
+        """For reading just these files. It can be pickled, and needs no catalog."""
+        log = copy(self)
+        log._table, log._only = detached(self._table), files
+        return log
+
+    def _all_files(self) -> list[BoundedFile]:
         snapshot = self._table.current_snapshot()
-        if snapshot is None:
-            return []
-        files = [file for manifest in snapshot.manifests(self._io) for file in data_files(self._io, manifest)]
+        manifests = snapshot.manifests(self._io) if snapshot else []
+        return [file for manifest in manifests for file in data_files(self._io, manifest)]
+
+    def _within(self, files: Sequence[BoundedFile], within: Range) -> list[BoundedFile]:
         for column, operator, bound in within.conditions(self.source.time):
             field = self.field_ids[column]
             files = [file for file in files if file.may_hold(field, operator, bound)]
         return sorted(files, key=lambda file: file.least(self.field_ids[self.source.time]))
 
     def path(self, file: BoundedFile) -> str:
-        return str(self._io.path(file.data.file_path))
+        return self._io.path(file.data.file_path)
+
+    def read(self, file: BoundedFile, columns: list[str] | None = None) -> pa.Table:
+        return read_file(self.storage, self.path(file), columns)
 
     @property
-    def folder(self) -> Path:
+    def storage(self) -> Disk:
+        return self._io.storage
+
+    @property
+    def folder(self) -> str:
         return self._io.path(self._table.location())
 
-    def used_files(self) -> set[Path]:
+    def used_files(self) -> set[str]:
         """Every file that the table's metadata or one of its snapshots names."""
         table = self._table
         locations = {table.metadata_location, *(entry.metadata_file for entry in table.metadata.metadata_log)}
@@ -199,6 +221,10 @@ class Log:
                 yield transaction
         except (CommitFailedException, ValidationException):
             raise contended(self.source) from None
+
+
+def detached(table: Table) -> Table:
+    return Table(table.name(), table.metadata, table.metadata_location, table.io, NoopCatalog("none"))
 
 
 def contended(source: Source) -> ConflictError:

@@ -11,7 +11,6 @@ from featurectl.kernels.collections import is_collection, parts_of
 from featurectl.kernels.columns import Bools, flags, whole
 from featurectl.offline import compaction
 from featurectl.offline.catalog import Logs
-from featurectl.offline.datafiles import read_file
 from featurectl.offline.log import Log, Range, float_twin
 
 Match = Mapping[str, pa.Scalar]
@@ -32,10 +31,10 @@ def remove_rows(logs: Logs, source: Source, matches: Collection[Match]) -> int:
         old, new, removed = [], [], 0
         for file in log.files(Range()):
             # A file lacks the columns that were not declared when it was written, and is read without them.
-            doomed = _matching(read_file(log.path(file), names), matches)
+            doomed = _matching(log.read(file, names), matches)
             if doomed.any():
                 old.append(file)
-                new += log.write([read_file(log.path(file)).filter(~doomed)])
+                new += log.write([log.read(file).filter(~doomed)])
                 removed += int(doomed.sum())
         if old:
             log.rewrite(old, new)

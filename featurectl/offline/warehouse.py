@@ -1,53 +1,54 @@
-"""Iceberg's file access for a warehouse on a local disk."""
+"""Iceberg's access to the warehouse's files."""
 
-import io
-import os
-from pathlib import Path
+from functools import cached_property
 
 from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStream
 
 from featurectl.errors import StoreError
+from featurectl.storage import Disk, storage_of
 
 FOLDER_PROPERTY = "featurectl.folder"
 
 
 class WarehouseIO(FileIO):
-    """Differs from PyIceberg's own in two ways.
-
-    A file is on disk when it is closed, so a commit never names files that a power cut can take away. And Iceberg
-    records absolute paths, which are read here as relative to the project's folder in the warehouse as it is now,
-    so a project that was moved or copied uses its own files.
+    """Iceberg records absolute paths. Here they count from the project's folder in the warehouse as it is now, so a
+    project that was moved or copied uses its own files.
     """
 
-    def path(self, location: str) -> Path:
-        folder = Path(self.properties[FOLDER_PROPERTY])
-        _, found, inside = location.rpartition(f"/{folder.name}/")
-        return folder / inside if found else Path(location.removeprefix("file://"))
+    @cached_property
+    def storage(self) -> Disk:
+        options = {name: value for name, value in self.properties.items() if name.startswith(("s3.", "client."))}
+        return storage_of(self.properties[FOLDER_PROPERTY], options)
+
+    def path(self, location: str) -> str:
+        folder = self.properties[FOLDER_PROPERTY]
+        _, found, inside = location.rpartition(f"/{folder.rpartition('/')[2]}/")
+        return f"{folder}/{inside}" if found else location.removeprefix("file://")
 
     def new_input(self, location: str) -> InputFile:
-        return _File(location, self.path(location))
+        return _File(location, self.storage, self.path(location))
 
     def new_output(self, location: str) -> OutputFile:
-        return _File(location, self.path(location))
+        return _File(location, self.storage, self.path(location))
 
     def delete(self, location: str | InputFile | OutputFile) -> None:
-        self.path(location if isinstance(location, str) else location.location).unlink(missing_ok=True)
+        self.storage.delete(self.path(location if isinstance(location, str) else location.location))
 
 
 class _File(InputFile, OutputFile):
-    def __init__(self, location: str, path: Path) -> None:
+    def __init__(self, location: str, storage: Disk, path: str) -> None:
         super().__init__(location)
-        self._path = path
+        self._storage, self._path = storage, path
 
     def __len__(self) -> int:
-        return self._path.stat().st_size
+        return self._storage.size(self._path) or 0
 
     def exists(self) -> bool:
-        return self._path.exists()
+        return self._storage.size(self._path) is not None
 
     def open(self, seekable: bool = True) -> InputStream:
         try:
-            return self._path.open("rb")
+            return self._storage.open(self._path)
         except FileNotFoundError:
             hint = "check the setting `warehouse`, or restore the file"
             raise StoreError(f"a file of the log is missing: {self._path}", hint) from None
@@ -56,19 +57,4 @@ class _File(InputFile, OutputFile):
         return self
 
     def create(self, overwrite: bool = False) -> OutputStream:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        return _Durable(io.FileIO(self._path, "wb" if overwrite else "xb"))
-
-
-class _Durable(io.BufferedWriter):
-    def close(self) -> None:
-        if not self.closed:
-            self.flush()
-            os.fsync(self.fileno())
-            if os.name == "posix":
-                folder = os.open(Path(self.name).parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
-        super().close()
+        return self._storage.create(self._path, overwrite)

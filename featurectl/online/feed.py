@@ -36,25 +36,23 @@ class Feed:
 
     def progress(self, partitions: Iterable[int]) -> dict[int, Progress] | None:
         """None if the generation has been retired, or the store has lost it."""
-        return self._read(list(partitions), [])[0]
+        return self._read(list(partitions))[0]
 
     def merge(self, keys: Sequence[Key], tiles: Tiles, start: Mapping[int, int], end: Mapping[int, int]) -> bool:
         """Takes each partition from offset `start` to `end`. Changes nothing, and is False, if one is elsewhere."""
-        stored_keys = row_keys(self._generations.row_prefix(self._generation), keys)
-        progress, guards, rows = self._read(list(end), stored_keys)
+        progress, guards = self._read(list(end))
         if progress is None or any(progress[partition].offset != start[partition] for partition in end):
             return False
-        clock = times.now()
+        stored_keys = row_keys(self._generations.row_prefix(self._generation), keys)
+        rows, clock = self._generations.store.read(stored_keys), times.now()
         merged = Writes(stored_keys, self._format.merge(rows, self._format.pack(tiles), clock), self._expiry)
         moved = Writes(list(guards)[1:], [record(asdict(Progress(offset, clock))) for offset in end.values()])
         return self._generations.store.swap(guards, [merged, moved])
 
-    def _read(
-        self, partitions: list[int], rows: list[bytes]
-    ) -> tuple[dict[int, Progress] | None, dict[bytes, bytes], list[bytes]]:
+    def _read(self, partitions: list[int]) -> tuple[dict[int, Progress] | None, dict[bytes, bytes]]:
         generations = self._generations
         keys = [generations.roster_key, *(generations.progress_key(self._generation, p) for p in partitions)]
-        values = generations.store.read([*keys, *rows])
-        progress = {p: Progress(**fields_of(value)) for p, value in zip(partitions, values[1:], strict=False)}
+        values = generations.store.records(keys)
+        progress = {p: Progress(**fields_of(value)) for p, value in zip(partitions, values[1:], strict=True)}
         enrolled = parse_roster(values[0]).get(self._generation)
-        return progress if enrolled else None, dict(zip(keys, values, strict=False)), values[len(keys) :]
+        return progress if enrolled else None, dict(zip(keys, values, strict=True))

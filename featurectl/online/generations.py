@@ -7,13 +7,13 @@ generation that may have rows in the store, so that those of a killed build are 
 
 import json
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from featurectl.compiler.plan import View
 from featurectl.errors import StoreError, newer_format
-from featurectl.online.store import OnlineStore, Writes
+from featurectl.online.store import MAIN, OnlineStore, Writes
 
 FORMAT = 1
 
@@ -34,6 +34,8 @@ class Head:
     key: bytes
     stored: bytes
     generation: Generation | None
+    others: tuple["Head", ...] = ()
+    """In each further store."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Advance:
 class Generations:
     def __init__(self, store: OnlineStore, namespace: str) -> None:
         self.store = store
+        self.each: Mapping[str, Generations] = {MAIN: self}
+        """By the name of its store."""
         self._prefix = f"fc:{namespace}:"
         self.roster_key = f"{self._prefix}roster".encode()
 
@@ -62,16 +66,29 @@ class Generations:
 
     def heads(self, views: Sequence[View]) -> list[Head]:
         keys = [self.head_key(view) for view in views]
-        return [Head(key, stored, parse_head(stored)) for key, stored in zip(keys, self.store.read(keys), strict=True)]
+        return [Head(key, found, parse_head(found)) for key, found in zip(keys, self.store.records(keys), strict=True)]
+
+    def serving(self, views: Sequence[View]) -> set[str]:
+        """The generations that any store serves."""
+        return {head.generation.id for one in self.each.values() for head in one.heads(views) if head.generation}
+
+    def write(self, rows: Writes) -> None:
+        self.store.write(rows)
 
     def begin(self, view: View) -> str:
         """Enrols a new generation, before any of its rows is written."""
         generation_id = secrets.token_hex(5)
+        self.enrol(view, generation_id)
+        return generation_id
+
+    def enrol(self, view: View, generation_id: str) -> None:
         while True:
             stored, roster = self._read_roster()
+            if not stored:  # Whatever is left of the lost generations is to be dropped.
+                roster = dict.fromkeys(parse_roster(self.store.remnant(self.roster_key)), "")
             roster[generation_id] = self.head_key(view).decode()
             if self.store.swap({self.roster_key: stored}, [self._roster_write(roster)]):
-                return generation_id
+                return
 
     def enrolled(self) -> set[str]:
         return {generation_id for generation_id, head in self._read_roster()[1].items() if head}
@@ -96,7 +113,10 @@ class Generations:
         retired = roster | dict.fromkeys(dead, "")
         gone = list({roster[name].encode() for name in dead if roster[name]} - {head.key for head in heads})
         expected = {self.roster_key: stored} | {head.key: head.stored for head in heads}
-        if not self.store.swap(expected, [self._roster_write(retired), Writes(gone, [b""] * len(gone))]):
+        expected |= zip(gone, self.store.records(gone), strict=True)
+        # The kept heads are written too: on a cluster, a killed writer may have left copies that name a dead one.
+        kept = Writes([head.key for head in heads], [head.stored for head in heads])
+        if not self.store.swap(expected, [self._roster_write(retired), kept, Writes(gone, [b""] * len(gone))]):
             return 0
         for name in dead:
             self.store.drop(f"{self._prefix}{name}".encode())
@@ -107,7 +127,7 @@ class Generations:
         return len(dead)
 
     def _read_roster(self) -> tuple[bytes, dict[str, str]]:
-        [stored] = self.store.read([self.roster_key])
+        [stored] = self.store.records([self.roster_key])
         return stored, parse_roster(stored)
 
     def _roster_write(self, roster: dict[str, str]) -> Writes:

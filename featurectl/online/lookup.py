@@ -136,10 +136,10 @@ class ServiceLookup:
         store, views = self._generations.store, len(self._views)
         heads, prefixes = self._current
         while True:
-            wanted = list(self._head_keys)
+            wanted: list[bytes] = []
             for prefix, distinct in zip(prefixes, keys, strict=False):
                 wanted += row_keys(prefix, distinct)
-            values = store.read(wanted)
+            values = store.read_under(self._head_keys, wanted)
             if values[:views] != heads:
                 heads, guessed = values[:views], prefixes
                 prefixes = [self._prefix(view, head) for view, head in zip(self._views, heads, strict=True)]

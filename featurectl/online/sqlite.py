@@ -8,13 +8,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from featurectl.errors import StoreError
-from featurectl.online.store import Writes
+from featurectl.online.store import OnlineStore, Writes
 from featurectl.sqlite import Connections
 
 _KEYS_PER_QUERY = 10_000
 
 
-class SqliteStore:
+class SqliteStore(OnlineStore):
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._connections = Connections(path, self._prepare)

@@ -1,11 +1,14 @@
 """What an online store must do. It holds bytes under keys, and knows nothing of views or tiles."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from featurectl.errors import InputError
+from featurectl.errors import InputError, suggest
 from featurectl.settings import Settings, sqlite_path
+
+MAIN = "main"
 
 
 class Writes(NamedTuple):
@@ -16,30 +19,70 @@ class Writes(NamedTuple):
     """Microseconds from now after which the store may forget these."""
 
 
-class OnlineStore(Protocol):
+class OnlineStore(ABC):
+    """It has rows, and the *records* that say what they are good for. A record is a key that some swap expects."""
+
     name: str
     """For messages. It holds no password."""
 
+    @abstractmethod
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
-        """All the values as of one instant, in one round trip. A missing key gives an empty value."""
+        """Rows, in one round trip. A missing key gives an empty value."""
 
+    def records(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Rows that are read after these are at least as new."""
+        return self.read(keys)
+
+    def read_under(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
+        """The records, as they stood when the rows were read or later, and then the rows."""
+        return self.read([*records, *keys])
+
+    def remnant(self, key: bytes) -> bytes:
+        """What a missing record was, if the store has lost only some of its data."""
+        return b""
+
+    @abstractmethod
     def write(self, writes: Writes) -> None:
-        """Fast, but not atomic: for keys that nothing reads yet."""
+        """Fast, but not atomic: for rows that nothing reads yet."""
 
+    @abstractmethod
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
-        """Makes all the writes if every expected key has its expected value, and otherwise none."""
+        """Makes the writes if every expected record has its value. The records change all at once, or not at all.
 
+        So do the rows, but on a cluster. There they may be ahead of their records, though never behind.
+        """
+
+    @abstractmethod
     def drop(self, prefix: bytes) -> None:
         """Deletes every key that starts with `prefix`."""
 
     def scrub(self) -> str | None:
         """Removes what deleted rows have left in the store's files, or else says where that may be."""
+        return None
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
-def open_store(settings: Settings, root: Path, timeout: float = 60) -> OnlineStore:
-    url = settings.online_url
+def store_urls(settings: Settings) -> dict[str, str]:
+    """By name, the main one first."""
+    if MAIN in settings.online_stores:
+        raise InputError(f"`online_stores` has a `{MAIN}`, which is the name of `online_url`", "call it something else")
+    urls = {MAIN: settings.online_url, **settings.online_stores}
+    if (name := settings.online_store or MAIN) not in urls:
+        raise InputError(f"the setting `online_store` names no store: `{name}`", suggest(name, urls, "stores"))
+    if len(set(urls.values())) < len(urls):
+        raise InputError("`online_url` and `online_stores` name one store twice", "give each its own URL")
+    return urls
+
+
+def open_stores(settings: Settings, root: Path, timeout: float = 60) -> dict[str, OnlineStore]:
+    """None is connected to until it is used."""
+    return {name: open_store(settings, root, timeout, url) for name, url in store_urls(settings).items()}
+
+
+def open_store(settings: Settings, root: Path, timeout: float = 60, url: str | None = None) -> OnlineStore:
+    url = url or settings.online_url
     if path := sqlite_path(url, root):
         from featurectl.online.sqlite import SqliteStore
 
@@ -48,4 +91,7 @@ def open_store(settings: Settings, root: Path, timeout: float = 60) -> OnlineSto
         from featurectl.online.redis import RedisStore
 
         return RedisStore(url, settings.allow_eviction, timeout)
-    raise InputError("the setting `online_url` names no known store", "use redis://HOST:PORT/DB or sqlite:///FILE")
+    setting = "the setting `online_url`" if url == settings.online_url else "one of `online_stores`"
+    raise InputError(
+        f"{setting} names no known store", "use redis://HOST:PORT/DB, for a cluster too, or sqlite:///FILE"
+    )

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from featurectl.errors import StoreError
+from featurectl.postgres import engine_of, failures
 from featurectl.settings import sqlite_path
 from featurectl.sqlite import Connections
 from featurectl.workspace import Workspace
@@ -22,6 +23,7 @@ class Database:
         self.project = workspace.settings.project
         self._path = sqlite_path(workspace.settings.registry_url, workspace.root)
         self._sqlite = Connections(self._path) if self._path else None
+        self.is_remote = self._path is None
         self._ready = False
 
     def stamp(self) -> object:
@@ -54,24 +56,21 @@ class Database:
         except sqlite3.Error as error:
             if "no such table" in str(error):
                 return []
-            raise _failed(error) from None
+            raise StoreError(f"the registry failed: {error}", "check the setting `registry_url`") from None
 
     @cached_property
-    def _engine(self) -> "Engine":
+    def _file_engine(self) -> "Engine":
         from sqlalchemy import NullPool, create_engine
 
-        return create_engine(self._workspace.database_url(self._workspace.settings.registry_url), poolclass=NullPool)
+        return create_engine(self._url, poolclass=NullPool)
+
+    @property
+    def _url(self) -> str:
+        return self._workspace.database_url(self._workspace.settings.registry_url)
 
     @contextmanager
     def transaction(self) -> Iterator["Connection"]:
-        from sqlalchemy.exc import SQLAlchemyError
-
-        try:
-            with self._engine.begin() as connection:
+        with failures("the registry", "registry_url"):
+            engine = engine_of(self._url) if self.is_remote else self._file_engine
+            with engine.begin() as connection:
                 yield connection
-        except (SQLAlchemyError, ModuleNotFoundError) as error:
-            raise _failed(getattr(error, "orig", error)) from None
-
-
-def _failed(cause: BaseException) -> StoreError:
-    return StoreError(f"the registry failed: {cause}", "check the setting `registry_url`, its driver and its database")

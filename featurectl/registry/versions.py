@@ -1,7 +1,9 @@
 """Reads and switches the applied plan."""
 
 import secrets
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from featurectl.compiler import times
@@ -11,7 +13,7 @@ from featurectl.errors import ConflictError, StoreError
 from featurectl.registry.database import Database
 from featurectl.workspace import Workspace
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _PATIENCE_SECONDS = 1.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Registry:
         self.database = Database(workspace)
         self._applied = Applied(0, "", Plan())
         self._recent: tuple[object, float, Applied] = None, 0, self._applied
+        self._poller: threading.Thread | None = None
 
     def current(self) -> Applied:
         rows = self.database.query("SELECT version, namespace FROM featurectl_projects WHERE project = :project")
@@ -56,9 +59,22 @@ class Registry:
         """For lookups: the database is asked once a second, and whenever a SQLite file has changed."""
         stamp, now, (seen, checked, applied) = self.database.stamp(), time.monotonic(), self._recent
         if stamp != seen or now - checked > _POLL_SECONDS or not applied.version or applied is not self._applied:
-            applied = self.current()
+            applied = self._polled() if self.database.is_remote and applied.version else self.current()
             self._recent = stamp, now, applied
         return applied
+
+    def _polled(self) -> Applied:
+        """While the database is slow or down, lookups go on with the plan that they have."""
+
+        def poll() -> None:
+            with suppress(StoreError):
+                self.current()
+
+        if not (self._poller and self._poller.is_alive()):
+            poller = self._poller = threading.Thread(target=poll, daemon=True)
+            poller.start()
+            poller.join(_PATIENCE_SECONDS)
+        return self._applied
 
     def create(self) -> str:
         """Makes the tables and the project's entry if they are missing. Returns the project's namespace."""
@@ -66,7 +82,7 @@ class Registry:
 
         from featurectl.registry import tables
 
-        with self._workspace.lock("registry"), self.database.transaction() as connection:
+        with self._workspace.turn("registry"), self.database.transaction() as connection:
             tables.metadata.create_all(connection)
         if not self.current().namespace:
             with self.database.transaction() as connection:

@@ -55,7 +55,8 @@ def until_level(stream: Stream, cluster: Cluster, jobs: Sequence[Job]) -> None:
 def for_job(stream: Stream, cluster: Cluster, job: Job, patience: float) -> None:
     """Until the job's seeds, and the events that have passed the gate, are in its generation's rows."""
     _for_flink(stream, cluster, job, patience)
-    _for_writer(stream, job)
+    for store in stream.generations.each:
+        _for_writer(stream, job, store)
 
 
 def _for_flink(stream: Stream, cluster: Cluster, job: Job, patience: float) -> None:
@@ -79,10 +80,11 @@ def _for_flink(stream: Stream, cluster: Cluster, job: Job, patience: float) -> N
     raise StalledJob(f"the Flink job of view `{job.view.name}` is making no progress: {cause}", hint)
 
 
-def _for_writer(stream: Stream, job: Job) -> None:
+def _for_writer(stream: Stream, job: Job, store: str) -> None:
     names = stream.names.of_job(job.generation)
-    ends, feed = stream.kafka.ends(names.tiles), Feed(stream.generations, job.view, job.generation)
-    before, deadline = None, time.monotonic() + PATIENCE * for_members(stream, names.writers, _GATE_SECONDS)
+    ends, feed = stream.kafka.ends(names.tiles), Feed(stream.generations.each[store], job.view, job.generation)
+    is_at_work = for_members(stream, names.writers_of(store), _GATE_SECONDS)
+    before, deadline = None, time.monotonic() + PATIENCE * is_at_work
     while time.monotonic() < deadline:
         progress = feed.progress(ends)
         if progress is None:
@@ -94,4 +96,5 @@ def _for_writer(stream: Stream, job: Job) -> None:
             before, deadline = progress, time.monotonic() + PATIENCE
         time.sleep(0.05)
     hint = "check that `featurectl worker writer` is running, and read its output"
-    raise StoreError(f"no writer is putting the tiles of view `{job.view.name}` online", hint)
+    where = f", in store `{store}`" * (len(stream.generations.each) > 1)
+    raise StoreError(f"no writer is putting the tiles of view `{job.view.name}` online{where}", hint)

@@ -62,7 +62,7 @@ class Jobs:
             self._switch(heads, list(built.values()))
         except BaseException:
             with suppress(FeaturectlError):
-                serving = {head.generation.id for head in generations.heads(views) if head.generation}
+                serving = generations.serving(views)
                 self._retire([job.generation for job in built if job.generation not in serving])
             raise
         return rows
@@ -70,7 +70,7 @@ class Jobs:
     def collect(self, streamed: Sequence[View]) -> int:
         """Retires every job but those that feed the served rows of these views. Returns how many."""
         stream = self._stream
-        serving = {head.generation.id for head in stream.generations.heads(streamed) if head.generation}
+        serving = stream.generations.serving(streamed)
         dead = (self._running().keys() | stream.jobs.all().keys()) - serving
         self._retire(sorted(dead))
         return len(dead)
@@ -80,12 +80,14 @@ class Jobs:
         log, names = stream.names.of_source(source).log, stream.names.of_job(job.generation)
         if not {log, *names.topics} <= topics.keys() or stream.kafka.describe(log)[0] != job.topic_id:
             return False
-        progress = Feed(stream.generations, job.view, job.generation).progress(range(topics[names.tiles]))
+        feeds = [Feed(one, job.view, job.generation) for one in stream.generations.each.values()]
         return (
-            progress is not None
-            and job.source.time == source.time  # No part of a view's version, as only an empty log may change it.
+            job.source.time == source.time  # No part of a view's version, as only an empty log may change it.
             and job.load == stream.logs.open(source).load
-            and can_resume(stream, job, {partition: made.offset for partition, made in progress.items()})
+            and all(
+                progress is not None and can_resume(stream, job, {p: made.offset for p, made in progress.items()})
+                for progress in (feed.progress(range(topics[names.tiles])) for feed in feeds)
+            )
         )
 
     def _seed(self, source: Source, view: View) -> tuple[Job, Generation, int]:

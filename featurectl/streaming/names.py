@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from featurectl.compiler.plan import Source
+from featurectl.online.store import MAIN
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class JobNames:
     readers: str
     """The group under which Flink publishes how far its last checkpoint had read."""
     writers: str
+
+    def writers_of(self, store: str) -> str:
+        """Each online store has a group of its own."""
+        return self.writers if store == MAIN else self.writers.removesuffix("writers") + f"{store}.writers"
 
     @property
     def topics(self) -> list[str]:

@@ -26,8 +26,12 @@ def own_topics(live):
     return {topic for topic in live.kafka.topics() if topic.startswith(live.stream.names.prefix)}
 
 
-def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup(streaming):
-    live, now, sent, seen = streaming(*ROLES), time.time(), [], []
+def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup(streaming, cluster, monkeypatch):
+    """In two online stores, one of them a cluster."""
+    live, now, sent, seen = streaming(*ROLES, online_stores={"cloud": cluster.url}), time.time(), [], []
+    with monkeypatch.context() as patch:
+        patch.setenv("FEATURECTL_ONLINE_STORE", "cloud")
+        cloud = FeatureStore(live.folder)
     live.apply(definitions("c = count()", STREAMED) + OTHER)
     live.store.push("events", [event("a", now - (day + 0.5) * DAY, 1) for day in (*range(28), 40, 50)])
     eventually(lambda: served(live.store, ["a"]), [(30,)])
@@ -39,7 +43,7 @@ def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup
 
     def look():
         due = sum(when < time.time() - 10 for when in sent)
-        [row] = served(live.store, ["a"])
+        [row] = served(cloud if len(seen) % 2 else live.store, ["a"])
         seen.append((due, row, len(sent) + 1))
 
     with repeating(send), repeating(look):
@@ -49,6 +53,7 @@ def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup
     for due, row, most in seen:
         assert all(due <= value - history <= most for value, history in zip(row, (30, 28), strict=False))
     eventually(lambda: served(live.store, ["a"]), [(30 + len(sent), 28 + len(sent))])
+    eventually(lambda: served(cloud, ["a"]), [(30 + len(sent), 28 + len(sent))])
     after = in_flink(live)
     assert [view for view in after if after[view] != before[view]] == ["v"]
     assert len(live.stream.jobs.all()) == 2
@@ -61,7 +66,7 @@ def test_a_30_day_feature_added_while_events_flow_is_right_from_its_first_lookup
     # A source that stops streaming keeps its events and its rows, and `gc` takes its topics.
     live.send(message("a", 2))
     live.apply(definitions("c = count()"))
-    assert served(live.store, ["a"]) == [(32 + len(sent),)]
+    assert served(live.store, ["a"]) == served(cloud, ["a"]) == [(32 + len(sent),)]
     assert in_flink(live) == {}
     assert len(json.loads(run(live.folder, "gc", "--json").stdout)["topics"]) == 3
     eventually(lambda: own_topics(live), set())

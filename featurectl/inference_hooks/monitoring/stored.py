@@ -18,7 +18,6 @@ from featurectl.kernels.columns import TIME, arrow_type, whole
 from featurectl.kernels.convert import read_time
 from featurectl.lifecycle import upkeep
 from featurectl.lifecycle.project import Project
-from featurectl.offline.datafiles import read_file
 from featurectl.offline.log import Log, Range
 
 _CELLS = 40_000_000
@@ -125,7 +124,7 @@ def _pieces(log: Log, within: Range) -> Iterator[pa.Table]:
     most = _CELLS // sum(column.type.size or min(64, column.type.most) or 1 for column in log.source.columns)
     held: list[pa.Table] = []
     for file in log.files(within):
-        held.append(read_file(log.path(file), schema.names).cast(schema))
+        held.append(log.read(file, schema.names).cast(schema))
         if sum(map(len, held)) >= most:
             yield pa.concat_tables(held)
             held = []

@@ -3,10 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Literal
 
 from featurectl.compiler.plan import Source
 from featurectl.errors import FeaturectlError
+from featurectl.online.store import MAIN
 from featurectl.registry.jobs import Job
 from featurectl.streaming.stream import Stream
 from featurectl.streaming.workers.archiver import Archiver
@@ -21,10 +23,10 @@ logger = logging.getLogger("featurectl.worker")
 
 
 class _Lane(threading.Thread):
-    def __init__(self, role: Role, stream: Stream, subject: Source | Job, name: str | None) -> None:
+    def __init__(self, role: Role, stream: Stream, subject: Source | Job, store: str | None, name: str | None) -> None:
         about = subject.name if isinstance(subject, Source) else f"{subject.view.name} ({subject.generation})"
-        super().__init__(name=f"{role} of {about}", daemon=True)
-        self._role, self._stream, self._subject, self._member = role, stream, subject, name
+        super().__init__(name=f"{role} of {about}" + f" to {store}" * (store not in (None, MAIN)), daemon=True)
+        self._stream, self._worker = stream, partial(_WORKERS[role], stream, subject, name, *filter(None, [store]))
         self._metrics = WorkerMetrics(role, subject.name if isinstance(subject, Source) else subject.view.name)
         self.stop = threading.Event()
 
@@ -35,7 +37,7 @@ class _Lane(threading.Thread):
         while not self.stop.is_set():
             try:
                 with self._stream.kafka.failures():
-                    _WORKERS[self._role](self._stream, self._subject, self._member).run(self.stop)
+                    self._worker().run(self.stop)
                 self.stop.wait(_POLL_SECONDS)
             except Exception as error:
                 self._metrics.errors.inc()
@@ -48,11 +50,11 @@ class _Lane(threading.Thread):
 
 def work(role: Role, name: str | None, connect: Callable[[], Stream | None], stop: threading.Event) -> None:
     """Returns once `stop` is set. `connect` gives None while there is nothing to stream."""
-    lanes: dict[tuple[Stream, Source | Job], _Lane] = {}
+    lanes: dict[tuple[Stream, Source | Job, str | None], _Lane] = {}
     while not stop.is_set():
         try:
             stream = connect()
-            wanted = {(stream, subject) for subject in _subjects(role, stream)} if stream else set()
+            wanted = {(stream, *subject) for subject in _subjects(role, stream)} if stream else set()
         except FeaturectlError as error:
             logger.error("%s", error)
             stop.wait(5 * _RETRY_SECONDS)
@@ -65,10 +67,12 @@ def work(role: Role, name: str | None, connect: Callable[[], Stream | None], sto
     _end(lanes.values())
 
 
-def _subjects(role: Role, stream: Stream) -> list[Source | Job]:
+def _subjects(role: Role, stream: Stream) -> list[tuple[Source | Job, str | None]]:
+    """A writer feeds the online store that its settings name, or else all of them."""
     if role == "writer":
-        return list(stream.jobs.all().values())
-    return [source for source in stream.registry.recent().plan.sources if source.topic]
+        stores = [chosen] if (chosen := stream.settings.online_store) else list(stream.generations.each)
+        return [(job, store) for job in stream.jobs.all().values() for store in stores]
+    return [(source, None) for source in stream.registry.recent().plan.sources if source.topic]
 
 
 def _end(lanes: Collection[_Lane]) -> None:

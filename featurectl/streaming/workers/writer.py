@@ -18,11 +18,11 @@ _CHECK_SECONDS = 1.0
 
 
 class Writer:
-    def __init__(self, stream: Stream, job: Job, name: str | None) -> None:
-        self._stream, self._job, self._name = stream, job, name
+    def __init__(self, stream: Stream, job: Job, name: str | None, store: str) -> None:
+        self._stream, self._job, self._name, self._store = stream, job, name, store
         self._names = stream.names.of_job(job.generation)
         self._format = TileFormat(job.view, job.generation)
-        self._feed = Feed(stream.generations, job.view, job.generation)
+        self._feed = Feed(stream.generations.each[store], job.view, job.generation)
         self._metrics = WorkerMetrics("writer", job.view.name)
         self._feed.warm()
         self._next: Offsets = {}
@@ -30,7 +30,8 @@ class Writer:
     def run(self, stop: threading.Event) -> None:
         """Rows and offsets change in one step of the online store, and it resumes from the offsets there."""
         names, checked_at = self._names, time.monotonic()
-        member = Member(self._stream.kafka, names.writers, [names.tiles], self._name, self._resume, _BATCH_SECONDS)
+        group = names.writers_of(self._store)
+        member = Member(self._stream.kafka, group, [names.tiles], self._name, self._resume, _BATCH_SECONDS)
         with closing(member):
             while not stop.is_set():
                 if messages := member.take():

@@ -1,0 +1,176 @@
+"""A user's own Iceberg table, read in place as a source's log."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from cachetools import LRUCache, cached
+from pyiceberg import types as iceberg
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.io.pyarrow import ArrowScan
+from pyiceberg.manifest import ManifestContent
+from pyiceberg.table import FileScanTask, Table
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Source
+from featurectl.compiler.types import INT_MAX, INT_MIN
+from featurectl.errors import FeaturectlError, InputError, StoreError, first_line
+from featurectl.kernels.columns import TIME, arrow_type
+from featurectl.kernels.convert import Raw
+from featurectl.kernels.frames import frame_of
+from featurectl.offline import lake_columns
+from featurectl.offline.fields import flattened
+from featurectl.offline.log import ARRIVED, POSITION, Log, Range, detached
+from featurectl.offline.manifests import BoundedFile
+from featurectl.offline.validation import stamp, validate
+
+_SCALES: dict[type, int] = {iceberg.TimestampType: 1, iceberg.TimestamptzType: 1, iceberg.DateType: times.DAY}
+
+
+@dataclass(frozen=True)
+class LakeFile(BoundedFile):
+    task: FileScanTask
+    committed: int
+    bounds: dict[int, tuple[int, int]]
+    """Of the time and the position."""
+
+    def least(self, field: int) -> int:
+        return self.bounds[field][0]
+
+    def most(self, field: int) -> int:
+        return self.bounds[field][1]
+
+
+class Lake(Log):
+    """Its order is that of the commits, then of the files' names, then of their rows.
+
+    A mark is a hash of its files so far. So an append extends it, and a delete or a rewrite does not, whichever
+    snapshots the table still has.
+    """
+
+    def __init__(self, table: Table, source: Source) -> None:
+        self._table, self._only, self.source = table, None, source
+        self._fields = lake_columns.fields_of(table.schema(), source)
+        names = [*(column.name for column in source.columns), ARRIVED, POSITION]
+        self.field_ids, self.twins, self.load = {name: id_ for id_, name in enumerate(names)}, {}, ""
+        with reading(source):
+            listed = _listed(table)
+        starts = [0, *accumulate(task.file.record_count for task, _ in listed)]
+        self._files = [self._bounded(*file, start) for file, start in zip(listed, starts, strict=False)]
+        self.end, self.mark = starts[-1], self._mark(len(listed))
+
+    @property
+    def events(self) -> int:
+        """With any duplicates, and any rows that delete files hide."""
+        return sum(file.data.record_count for file in self.files(Range()))
+
+    def grew_from(self, mark: str) -> bool:
+        count = mark.partition(":")[0]
+        return count.isdecimal() and self._mark(int(count)) == mark
+
+    def file_bounds(self) -> list[int]:
+        return [0, self.end]
+
+    def only(self, files: Sequence[BoundedFile]) -> "Lake":
+        """It still knows the files that may hold these events' twins."""
+        lake, time = cast(Lake, super().only(files)), self.field_ids[self.source.time]
+        since, until = (min((f.least(time) for f in files), default=0), max((f.most(time) for f in files), default=0))
+        lake._files = self.overlapping(Range(since, until + 1)) if self.source.id else []
+        return lake
+
+    def overlapping(self, within: Range) -> list[BoundedFile]:
+        """Whether or not `only` has left them out."""
+        return self._within(self._files, within)
+
+    def events_in(self, files: Iterable[BoundedFile], names: Iterable[str]) -> Iterator[pa.Table]:
+        """Checked as the gate would, with the log's own two columns, but with any duplicates."""
+        source, wanted = self.source, {*names, self.source.time, self.source.arrived}
+        columns = tuple(column for column in source.columns if column.name in wanted)
+        source = replace(source, columns=columns, paths=tuple(path for path in source.paths if path[0] in wanted))
+        schema = self._table.schema().select(*{self._fields[column.name].name for column in columns})
+        scan, now = ArrowScan(self._table.metadata, self._table.io, schema, AlwaysTrue()), times.now()
+        for file in cast(Iterable[LakeFile], files):
+            first = position = file.least(self.field_ids[POSITION])
+            with reading(source):
+                for batch in filter(len, scan.to_record_batches([file.task])):
+                    frame, rows = flattened(frame_of(batch, file.data.file_path), source), len(batch)
+                    raw = {
+                        c.name: frame.column(c.name) if c.name in frame.names else pa.nulls(rows, arrow_type(c.type))
+                        for c in columns
+                    }
+                    events, problems = validate(source, {n: _plain(r) for n, r in raw.items()}, now)
+                    for row, problem in problems.items():
+                        place = f"table {source.table}, {file.data.file_path}, row {position - first + row + 1}"
+                        raise InputError(f"{place}, {problem}", "correct or delete that row in the table")
+                    entered = pa.repeat(pa.scalar(file.committed, TIME), rows)
+                    yield stamp(source, events, entered, pa.array(np.arange(position, position + rows)))
+                    position += rows
+
+    def _all_files(self) -> list[BoundedFile]:
+        return self._files
+
+    def _bounded(self, task: FileScanTask, committed: int, start: int) -> BoundedFile:
+        file, field, least, most = task.file, self._fields[self.source.time], INT_MIN, INT_MAX
+        found = [(bounds or {}).get(field.field_id) for bounds in (file.lower_bounds, file.upper_bounds)]
+        if found[0] and found[1] and (scale := _SCALES.get(type(field.field_type))):
+            least, most = (int.from_bytes(bound or b"", "little", signed=True) * scale for bound in found)
+        bounds = {
+            self.field_ids[self.source.time]: (least, most),
+            self.field_ids[POSITION]: (start, start + file.record_count - 1),
+        }
+        return LakeFile(file, task, committed, bounds)
+
+    def _mark(self, count: int) -> str:
+        """A column that is dropped and added again is another field, so the fields are a part of it."""
+        roles = self.source.time, self.source.id, self.source.paths
+        digest = hashlib.sha256(repr((roles, sorted((n, repr(f)) for n, f in self._fields.items()))).encode())
+        for file in cast(list[LakeFile], self._files[:count]):
+            digest.update(repr((file.data.file_path, sorted(f.file_path for f in file.task.delete_files))).encode())
+        return f"{count}:{digest.hexdigest()[:16]}"
+
+
+def _plain(raw: Raw) -> Raw:
+    return [one and str(one) for one in raw.to_pylist()] if isinstance(raw, pa.UuidArray) else raw
+
+
+@cached(LRUCache(16), key=lambda table: table.metadata_location, lock=threading.Lock())
+def _listed(table: Table) -> list[tuple[FileScanTask, int]]:
+    """In the log's order, each with when it was committed. Once its snapshot has expired, the oldest one stands in."""
+    snapshot = table.current_snapshot()
+    if snapshot is None:
+        return []
+    stamps: dict[Any, int] = {one.snapshot_id: one.timestamp_ms * 1_000 for one in table.snapshots()}
+    oldest, manifests = min(stamps.values()), snapshot.manifests(table.io)
+    entries = [
+        entry
+        for manifest in manifests
+        if manifest.content == ManifestContent.DATA
+        for entry in manifest.fetch_manifest_entry(table.io, discard_deleted=True)
+    ]
+    # A table of format 1 has no sequence numbers.
+    entries.sort(key=lambda e: (e.sequence_number or 0, stamps.get(e.snapshot_id, 0), e.data_file.file_path))
+    has_deletes = any(manifest.content == ManifestContent.DELETES for manifest in manifests)
+    tasks = {task.file.file_path: task for task in detached(table).scan().plan_files()} if has_deletes else {}
+    return [
+        (tasks.get(entry.data_file.file_path) or FileScanTask(entry.data_file), stamps.get(entry.snapshot_id, oldest))
+        for entry in entries
+    ]
+
+
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    """Each kind of catalog and storage has errors of its own."""
+    try:
+        yield
+    except FeaturectlError:
+        raise
+    except Exception as error:
+        message = f"source `{source.name}`: table {source.table} cannot be read: {first_line(error)}"
+        hint = "check the settings `lake_catalog` and `lake_options`, and that PyIceberg can read the table"
+        raise StoreError(message, hint) from None

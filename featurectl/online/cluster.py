@@ -1,0 +1,189 @@
+"""The online store on Redis Cluster.
+
+Redis is atomic only within a slot. So rows are dealt into groups, each in one slot, and every group has its own copy
+of each record. A read gets a group's copies with its rows, and so notices a shard that has lost its data.
+
+A record's *leader* is in a slot of its own. A swap claims the leaders, then changes each group's rows and copies in
+one step, then commits the leaders. Every copy bears the number of its claim, which fences off an overtaken writer.
+"""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import chain, count
+from typing import NamedTuple
+from zlib import crc32
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+from featurectl.online.connections import Command, RedisServer, starting_with
+from featurectl.online.shards import Shards, Split
+from featurectl.online.store import OnlineStore, Writes
+
+GROUPS = 128
+"""A part of the stored format."""
+_LEADERS = GROUPS
+_ROWS_PER_SEND, _COURTESY_SECONDS = 20_000, 1.0
+# ARGV has the number of guards, then for each key a value and, unless it is a guard, its milliseconds to live.
+_SET_IF = """
+local guards = tonumber(ARGV[1])
+for i = 1, guards do
+  if (redis.call('GET', KEYS[i]) or '') ~= ARGV[i + 1] then return 0 end
+end
+for i = guards + 1, #KEYS do
+  local value, life = ARGV[2 * i - guards], ARGV[2 * i - guards + 1]
+  if value == '' then redis.call('UNLINK', KEYS[i])
+  elseif life == '0' then redis.call('SET', KEYS[i], value)
+  else redis.call('SET', KEYS[i], value, 'PX', life) end
+end
+return 1
+"""
+_Set = tuple[bytes, bytes, int]
+
+
+class _Entry(NamedTuple):
+    """A leader or a copy. A copy's two numbers are the same."""
+
+    claimed: int = 0
+    committed: int = 0
+    value: bytes = b""
+
+    @staticmethod
+    def parse(stored: bytes | None) -> "_Entry":
+        try:
+            claimed, committed, value = (stored or b"").split(b" ", 2)
+            return _Entry(int(claimed), int(committed), value)
+        except ValueError:
+            return _Entry()
+
+    def __bytes__(self) -> bytes:
+        return b"%d %d %s" % self
+
+
+class _Record:
+    def __init__(self, stored: Sequence[bytes | None]) -> None:
+        self.stored = [one or b"" for one in stored]
+        parsed = {one: _Entry.parse(one) for one in set(self.stored)}
+        self.entries, self.leader = list(parsed.values()), parsed[self.stored[_LEADERS]]
+
+    @property
+    def value(self) -> bytes:
+        """A shard that has lost writes takes the record back to what its rows are good for."""
+        oldest = min(self.entries, key=lambda entry: entry.committed)
+        return (oldest if oldest.committed < self.leader.committed else self.leader).value
+
+
+class ClusterStore(OnlineStore):
+    def __init__(self, seed: RedisServer) -> None:
+        self.name, self._shards = seed.name, Shards(seed)
+        self._tags, self._slots = _places()
+
+    def read(self, keys: Sequence[bytes]) -> list[bytes]:
+        return self.read_under([], keys)
+
+    def read_under(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
+        groups: dict[int, list[int]] = {} if keys or not records else {0: []}
+        for number, checksum in enumerate(map(crc32, keys)):
+            groups.setdefault(checksum % GROUPS, []).append(number)
+        wanted = {group: [*map(keys.__getitem__, numbers), *records] for group, numbers in groups.items()}
+        values, copies, is_split = [b""] * len(keys), set(), False
+        for numbers, found in zip(groups.values(), self._get(wanted), strict=True):
+            for number, value in zip(numbers, found, strict=False):
+                values[number] = value or b""
+            copies.add(tuple(found[len(numbers) :]))
+            is_split = is_split or isinstance(found, Split)
+        if records and (is_split or len(copies) > 1):
+            return [*self.records(records), *values]
+        return [*(_Entry.parse(copy).value for copy in next(iter(copies), ())), *values]
+
+    def records(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [record.value for record in self._records(keys)]
+
+    def remnant(self, key: bytes) -> bytes:
+        return max(self._records([key])[0].entries).value
+
+    def write(self, writes: Writes) -> None:
+        for start in range(0, len(writes.keys), _ROWS_PER_SEND):
+            keys, values = (items[start : start + _ROWS_PER_SEND] for items in (writes.keys, writes.values))
+            self._set_if({group: ({}, rows) for group, rows in _dealt([Writes(keys, values, writes.expiry)]).items()})
+
+    def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
+        new = {key: value for some in writes for key, value in zip(*some[:2], strict=True) if key in expected}
+        found = self._settled(expected, new)
+        if any(found[key].value != value for key, value in expected.items()):
+            return False
+        number = 1 + max((entry.claimed for key in new for entry in found[key].entries), default=0)
+        leaders = {key: record.stored[_LEADERS] for key, record in found.items()}
+        claims = {key: bytes(found[key].leader._replace(claimed=number)) for key in new}
+        if not self._set_if({_LEADERS: (leaders, [(key, claim, 0) for key, claim in claims.items()])}):
+            return False
+        copies = [(key, value and bytes(_Entry(number, number, value)), 0) for key, value in new.items()]
+        rows = _dealt(writes, new)
+        groups = {
+            group: ({key: found[key].stored[group] for key in new}, [*rows.get(group, ()), *copies])
+            for group in range(GROUPS)
+        }
+        return self._set_if(groups) and self._set_if({_LEADERS: (leaders | claims, copies)})
+
+    def drop(self, prefix: bytes) -> None:
+        """A key on its way to another shard may be on neither when it is scanned, so this ends on a clean pass."""
+        is_clean = False
+        while not is_clean:
+            is_clean = True
+            for keys in chain(*(master.scan(b"{????}" + starting_with(prefix)) for master in self._shards.masters())):
+                self._shards.run([(key_slot(key), (b"UNLINK", key)) for key in keys])
+                is_clean = False
+
+    def close(self) -> None:
+        self._shards.close()
+
+    def _settled(self, keys: Iterable[bytes], written: Iterable[bytes]) -> dict[bytes, _Record]:
+        """Another's claim is given time to end, so that two writers do not keep overtaking each other."""
+        keys, deadline = list(keys), time.monotonic() + _COURTESY_SECONDS
+        while True:
+            found = dict(zip(keys, self._records(keys), strict=True))
+            leaders = [found[key].leader for key in written]
+            if all(leader.claimed == leader.committed for leader in leaders) or time.monotonic() > deadline:
+                return found
+            time.sleep(0.005)
+
+    def _records(self, keys: Sequence[bytes]) -> list[_Record]:
+        """The leaders are read first, so a copy that is behind one has really lost a write."""
+        if not keys:
+            return []
+        leaders = self._get({_LEADERS: keys})
+        return list(map(_Record, zip(*self._get(dict.fromkeys(range(GROUPS), keys)), *leaders, strict=True)))
+
+    def _get(self, wanted: Mapping[int, Sequence[bytes]]) -> list[list[bytes | None]]:
+        slots, tags = self._slots, self._tags
+        return self._shards.run([(slots[g], (b"MGET", *map(tags[g].__add__, keys))) for g, keys in wanted.items()])
+
+    def _set_if(self, changes: Mapping[int, tuple[Mapping[bytes, bytes], Sequence[_Set]]]) -> bool:
+        """In each group whose guards have those values. Whether that is all of them."""
+        jobs: list[tuple[int, Command]] = []
+        for group, (guards, sets) in changes.items():
+            if keys := [self._tags[group] + key for key in (*guards, *(key for key, _, _ in sets))]:
+                values = (len(guards), *guards.values(), *chain.from_iterable(one[1:] for one in sets))
+                jobs.append((self._slots[group], (b"EVAL", _SET_IF, len(keys), *keys, *values)))
+        return all(self._shards.run(jobs))
+
+
+def _dealt(writes: Sequence[Writes], records: Iterable[bytes] = ()) -> dict[int, list[_Set]]:
+    groups: dict[int, list[_Set]] = {}
+    for keys, values, expiry in writes:
+        for key, value in zip(keys, values, strict=True):
+            if key not in records:
+                groups.setdefault(crc32(key) % GROUPS, []).append((key, value, (expiry or 0) // 1_000))
+    return groups
+
+
+@cache
+def _places() -> tuple[list[bytes], list[int]]:
+    """Each group's hash tag and slot, then the leaders'. The slots are evenly spread, as shards' ranges are."""
+    found: dict[int, bytes] = {}
+    for tag in (b"{%04x}" % number for number in count()):
+        found.setdefault(key_slot(tag) * GROUPS // REDIS_CLUSTER_HASH_SLOTS, tag)
+        if len(found) == GROUPS:
+            break
+    tags = [*(found[group] for group in range(GROUPS)), b"{lead}"]
+    return tags, list(map(key_slot, tags))

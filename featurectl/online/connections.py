@@ -1,0 +1,127 @@
+"""Connections to one Redis server: redis-py's own, as its client's bookkeeping costs more than a small lookup does."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import hiredis
+import redis
+
+from featurectl.errors import InputError, StoreError
+
+Command = tuple[Any, ...]
+_Result = TypeVar("_Result")
+
+
+class RedisServer:
+    def __init__(self, url: str, allow_eviction: bool, timeout: float, address: tuple[str, int] | None = None) -> None:
+        """`address` is that of another node of the URL's cluster."""
+        self.url, self.allow_eviction, self.timeout = url, allow_eviction, timeout
+        try:
+            pool = redis.ConnectionPool.from_url(
+                url, socket_connect_timeout=min(5, timeout), socket_timeout=timeout, socket_read_size=1 << 18
+            )
+            self._class = pool.connection_class
+            self.options: dict[str, Any] = pool.connection_kwargs | (
+                dict(zip(("host", "port"), address, strict=True)) if address else {}
+            )
+            self._class(**self.options)
+        except (ValueError, TypeError, redis.RedisError):
+            message = "the setting `online_url`, or one of `online_stores`, is not a valid Redis URL"
+            raise InputError(message, "use redis://HOST:PORT/DB") from None
+        parts = urlsplit(url)
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._idle: list[Any] = []
+        self._pid = os.getpid()
+
+    def ask(self, *commands: Command) -> list[Any]:
+        return self.lend(lambda connection: exchange(connection, commands))
+
+    def lend(self, work: Callable[[Any], _Result]) -> _Result:
+        """All work here is safe to repeat."""
+        try:
+            try:
+                return self._use(self.borrow(), work)
+            except redis.ConnectionError:  # The server may have closed an idle connection.
+                self.close()
+                return self._use(self.borrow(), work)
+        except redis.RedisError as error:
+            raise self.failed(error) from None
+
+    def borrow(self) -> Any:
+        if self._pid != os.getpid():
+            self._idle, self._pid = [], os.getpid()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            connection = self._class(**self.options)
+            with self.dropping(connection):
+                self.refuse_eviction(exchange(connection, [(b"INFO", b"memory")])[0])
+            return connection
+
+    def give_back(self, connection: Any) -> None:
+        self._idle.append(connection)
+
+    @contextmanager
+    def dropping(self, connection: Any) -> Iterator[None]:
+        """After a failure, replies may be left unread."""
+        try:
+            yield
+        except BaseException:
+            connection.disconnect()
+            raise
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle if self._pid == os.getpid() else ():
+            connection.disconnect()
+
+    def failed(self, cause: object) -> StoreError:
+        hint = (
+            "check that Redis is running and has memory to spare, and the setting `online_url`; "
+            "for local services, run `featurectl up`"
+        )
+        return StoreError(f"the online store {self.name} failed: {cause}", hint)
+
+    def refuse_eviction(self, info: bytes) -> None:
+        policy = re.search(rb"maxmemory_policy:(\S+)", info)
+        if policy and policy[1] != b"noeviction" and not self.allow_eviction:
+            raise StoreError(
+                f"the Redis at {self.name} can evict keys (maxmemory-policy {policy[1].decode()}), "
+                "and an evicted row would read as a count of 0",
+                "set its maxmemory-policy to noeviction, or accept the risk with FEATURECTL_ALLOW_EVICTION=true",
+            )
+
+    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
+        cursor = b""
+        while cursor != b"0":
+            cursor, keys = self.ask((b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", 10_000))[0]
+            if keys:
+                yield keys
+
+    def _use(self, connection: Any, work: Callable[[Any], _Result]) -> _Result:
+        try:  # Not `dropping`, which would add a microsecond or two to every lookup.
+            result = work(connection)
+        except BaseException:
+            connection.disconnect()
+            raise
+        self._idle.append(connection)
+        return result
+
+
+def send(connection: Any, commands: Sequence[Command]) -> None:
+    packed = list(map(hiredis.pack_command, commands))
+    # redis-py makes a system call for each piece, and a few large ones are not worth copying.
+    connection.send_packed_command([b"".join(packed)] if len(packed) > 8 else packed, check_health=False)
+
+
+def exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    send(connection, commands)
+    return [connection.read_response(disable_decoding=True) for _ in commands]
+
+
+def starting_with(prefix: bytes) -> bytes:
+    return re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
