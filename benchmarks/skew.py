@@ -15,7 +15,7 @@ from featurectl import AsyncClient, FeatureStore
 from tests.services import redis_server
 from tests.serving.conftest import serving
 
-RATES, ROUNDS, SECONDS, LOGGED = {1: 200, 100: 150}, 10, 6, 1_000_000
+RATES, ROUNDS, SECONDS, LOGGED = {1: 200, 100: 150}, 3, 32, 1_000_000
 
 
 def logging_all():
@@ -23,7 +23,7 @@ def logging_all():
 
 
 async def overhead(plain, logging):
-    """A round spans two commits of the log, and the writer has finished before the other server's turn.
+    """A round spans a commit of the log, and the writer has finished before the other server's turn.
 
     The figures are the median round's, because one stall of a shared machine would decide a P99 of all. The plain
     server has two turns in each round, and their difference shows the noise.
@@ -33,9 +33,10 @@ async def overhead(plain, logging):
         turns, sent = {"no log": without, "logged": with_, "no log, again": without}, 0
         for size, rate in RATES.items():
             waits = {name: [] for name in turns}
-            for name, client in list(turns.items()) * (ROUNDS + 1):
+            warm_up = [(name, client, 3) for name, client in turns.items()]
+            for name, client, seconds in warm_up + [(*turn, SECONDS) for turn in turns.items()] * ROUNDS:
                 found = await waits_at(
-                    lambda keys, c=client: c.get_online_features("s", {"user_id": keys}), rate, size, SECONDS
+                    lambda keys, c=client: c.get_online_features("s", {"user_id": keys}), rate, size, seconds
                 )
                 waits[name].append(np.percentile(found, [50, 99]) * 1e3)
                 if client is with_:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from featurectl.inference_hooks.scoring import Scored
 
 _HANDOVER_SECONDS, _COMMIT_SECONDS = 0.25, 120
+_BUSY_PATIENCE = 10
+"""How many times `log_seconds` a commit waits for a lull. Beside one, requests are slower."""
 logger = logging.getLogger("featurectl.log")
 
 
@@ -36,6 +38,7 @@ class FeatureLog:
         self._buffer: list[tuple[bytes, int]] = []
         self._bytes = 0
         """Of all that is not committed yet."""
+        self._is_busy = False
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -47,11 +50,13 @@ class FeatureLog:
                 self._thread.start()
 
     def record(self, answer: Answer) -> None:
+        self._is_busy = True
         if self._random.random() < self.rate:
             self._add(answer, None)
 
     def record_scores(self, scored: "Scored") -> None:
         """A shadow's are all kept, as nothing else has them."""
+        self._is_busy = True
         if scored.given.answer and (scored.is_shadow or self._random.random() < self.rate):
             self._add(scored.given.answer, scored)
 
@@ -108,17 +113,20 @@ class FeatureLog:
     def _feed(self, writer: Child) -> None:
         writer.send(self._root)
         rows = size = 0
-        committed, is_last = time.monotonic(), False
+        committed = oldest = time.monotonic()
+        is_last, seconds = False, self._settings.log_seconds
         try:
             while not is_last:
-                is_last = self._closed.wait(min(_HANDOVER_SECONDS, self._settings.log_seconds))
+                is_last = self._closed.wait(min(_HANDOVER_SECONDS, seconds))
                 writer.check()
                 with self._lock:
                     taken, self._buffer = self._buffer, []
+                now, was_busy, self._is_busy = time.monotonic(), self._is_busy, False
+                oldest = oldest if rows else now
                 rows, size = rows + sum(count for _, count in taken), size + sum(len(packed) for packed, _ in taken)
                 if taken:
                     writer.send([packed for packed, _ in taken])
-                is_due = time.monotonic() - committed > self._settings.log_seconds
+                is_due = now - oldest > _BUSY_PATIENCE * seconds if was_busy else now - committed > seconds
                 if rows and (is_last or is_due or size > self._settings.log_buffer / 2):
                     written, failure = writer.ask(None, _COMMIT_SECONDS)
                     if failure:
