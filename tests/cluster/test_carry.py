@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import pytest
 
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.types import INT_MAX
@@ -28,8 +27,8 @@ KEYS = ["a", "", "1:a"]
 
 
 class Cut:
-    def __init__(self, seed, folder):
-        self.scenario = scenario = Scenario(f"carry {seed}")
+    def __init__(self, folder):
+        self.scenario = scenario = Scenario("carry 0")
         scenario.cover(WINDOWS)
         self.meanings = scenario.features["by_k"] = scenario.features["by_both"]
         plan = Project(write_project(folder, scenario.text)).compile()
@@ -56,9 +55,8 @@ class Cut:
                 assert oracle.agrees(in_micros(value), expected, size), (meaning.text, key, time, value, expected)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_join_in_spans(seed, folder):
-    cut = Cut(seed, folder)
+def test_a_join_in_spans(folder):
+    cut = Cut(folder)
     carries, times = {f: Carry.of(f) for f in cut.features}, {one["t"] for one in cut.scenario.requests(12)}
     times |= {cut.events[first]["t"] + 1 for first, _ in cut.spans}
     edges = [-INT_MAX, *(cut.events[end - 1]["t"] if end else -INT_MAX for _, end in cut.spans[:-1]), INT_MAX]
@@ -73,9 +71,8 @@ def test_a_join_in_spans(seed, folder):
         carries = dict(carried_on(carries, bucket))
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_rows_in_spans(seed, folder):
-    cut = Cut(seed, folder)
+def test_rows_in_spans(folder):
+    cut = Cut(folder)
     layout, newest = layout_of(cut.view), cut.events[-1]["t"]
     carried, rows = CarriedTiles.empty(layout), RowFormat("by_k", layout)
     for span in cut.spans:

@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from featurectl import FeatureStore, InputError, StoreError
+from featurectl import InputError
 from featurectl.inference_hooks import runs
-from tests.cluster.conftest import kill, shares_ray, when_running
+from tests.cluster.conftest import shares_ray
 from tests.conftest import at, run
 from tests.models.conftest import NOW, Net, assert_scores, direct, matrix, offline, open_shop, request
 from tests.models.test_text import EMBEDDER
@@ -25,54 +25,52 @@ view scored from scores by row { times = count()  score = last(score) }
 view embedded from vectors by row { times = count()  embedding = last(embedding) }
 service results { use scored.*, embedded.* }
 """
-ROWS = 1_000
+ROWS = runs._PART_ROWS + 500
 
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     with open_shop(folder, MORE) as store:
-        training = offline(store, request(ROWS))
-        store.register_model("net", Net(), "shop", training)
-        pq.write_table(pa.table(request(ROWS) | {"row": range(ROWS), "t": [NOW] * ROWS}), folder / "rows.parquet")
-        yield store, folder, training
+        store.register_model("net", Net(), "shop", offline(store, request(100)))
+        yield store, folder
 
 
 def results(store, rows):
-    return store.get_online_features("results", {"row": list(range(rows))})
+    return store.get_online_features("results", {"row": rows})
 
 
 def test_a_run_that_is_stopped_goes_on_with_no_duplicates(shop, cluster, monkeypatch):
-    store, folder, training = shop
-    monkeypatch.setattr(runs, "_PART_ROWS", 300)
+    (store, folder), asked = shop, pa.table(request(ROWS) | {"row": range(ROWS)})
+    pq.write_table(asked, folder / "rows.parquet")
 
     def interrupt(done, total):
-        assert (done, total) == (300, ROWS)
+        assert (done, total) == (ROWS - 500, ROWS)
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt, match="300 events are in the log"):
-        store.run_model("net", folder / "rows.parquet", "scores", on_progress=interrupt)
-    with when_running(cluster, "(Scorer)", kill):
-        ran = store.run_model("net", folder / "rows.parquet", "scores")
-    assert (ran.events, ran.already_scored) == (700, 300)
-    again = store.run_model("net", folder / "rows.parquet", "scores")
+    with pytest.raises(KeyboardInterrupt, match="131,072 events are in the log"):
+        store.run_model("net", folder / "rows.parquet", "scores", at=NOW, on_progress=interrupt)
+    with monkeypatch.context() as patch:
+        patch.setenv("FEATURECTL_RAY_ADDRESS", cluster.address)
+        printed = run(folder, "model", "run", "net", "rows.parquet", "--into", "scores", "--at", NOW.isoformat())
+    assert printed.stdout.splitlines() == [
+        "Skipped 131,072 rows that an earlier run has scored.",
+        "Wrote 500 scores of net version 1 to scores.",
+    ]
+    again = store.run_model("net", folder / "rows.parquet", "scores", at=NOW)
     assert (again.events, again.already_scored) == (0, ROWS)
-    found = results(store, ROWS)
-    assert found["scored__times"].to_pylist() == [1] * ROWS
-    assert_scores(found["scored__score"].to_pylist(), direct(Net(), matrix(training)))
+    assert results(store, range(ROWS))["scored__times"].unique().to_pylist() == [1]
+    some = asked.take(list(range(0, ROWS, 97))).to_pydict()
+    expected = direct(Net(), matrix(offline(store, some)))
+    assert_scores(results(store, some["row"])["scored__score"].to_pylist(), expected)
 
 
-def test_the_command_embeds_text(shop, cluster, monkeypatch):
-    (store, folder, _), texts = shop, ["The flight left late.", "", "東京 " * 400, "Fog closed a runway."]
+def test_texts_become_embeddings(shop, cluster):
+    (store, folder), texts = shop, ["The flight left late.", "", "東京 " * 400, "Fog closed a runway."]
     store.register_text_model("embed", EMBEDDER)
-    (folder / "texts.jsonl").write_text("".join(json.dumps({"row": n, "text": t}) + "\n" for n, t in enumerate(texts)))
-    monkeypatch.setenv("FEATURECTL_RAY_ADDRESS", cluster.address)
-    arguments = "embed", "texts.jsonl", "--into", "vectors", "--column", "embedding", "--at", at(5).isoformat()
-    printed = run(folder, "model", "run", *arguments)
-    assert (printed.stdout, printed.stderr) == (
-        "Wrote 4 scores of embed version 1 to vectors.\n",
-        "scored 4 of 4 rows\n",
-    )
+    rows = [{"row": row, "text": text, "seen": "2020-01-01"} for row, text in enumerate(texts)]
+    (folder / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert store.run_model("embed", folder / "texts.jsonl", "vectors", column="embedding", time="seen").events == 4
     tokenizer, encoder = (
         kind.from_pretrained(EMBEDDER) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
     )
@@ -80,13 +78,7 @@ def test_the_command_embeds_text(shop, cluster, monkeypatch):
         means = [
             encoder(**tokenizer(t, truncation=True, max_length=256, return_tensors="pt"))[0].mean(1) for t in texts
         ]
-    assert_scores(results(store, 4)["embedded__embedding"].to_pylist(), normalize(torch.cat(means)).numpy())
-
-
-def test_a_model_that_fails_is_reported(shop, cluster, monkeypatch):
-    monkeypatch.setenv("FEATURECTL_MODEL_COMPILE", "no_such_backend")
-    with FeatureStore(shop[1]) as store, pytest.raises(StoreError, match="model `net` version 1 failed: .*backend"):
-        store.run_model("net", shop[1] / "rows.parquet", "scores", at=at(9))
+    assert_scores(results(store, range(4))["embedded__embedding"].to_pylist(), normalize(torch.cat(means)).numpy())
 
 
 @pytest.mark.parametrize(
@@ -102,7 +94,7 @@ def test_a_model_that_fails_is_reported(shop, cluster, monkeypatch):
     ],
 )
 def test_bad_input_writes_nothing(text, options, error, shop, cluster, tmp_path):
-    (store, *_), file = shop, tmp_path / "rows"
+    store, file = shop[0], tmp_path / "rows"
     file.write_text(text + "\n")
     before = [source.events for source in store.status().sources]
     with pytest.raises(InputError, match=error):

@@ -89,9 +89,8 @@ def _connected(address: str) -> Iterator[None]:
 
     options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
     with ExitStack() as stack:
-        # Or Ray prints a traceback for each task that waited for a failed one, and an error for each actor pool.
-        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
-        stack.enter_context(_environment(RAY_IGNORE_UNHANDLED_ERRORS="1", RAY_BACKEND_LOG_LEVEL=level))
+        # Or the error of one task is printed, with its traceback, for each task that was waiting for it.
+        stack.enter_context(_environment(RAY_IGNORE_UNHANDLED_ERRORS="1"))
         if address == "local":
             stack.enter_context(private_ray())
             options["include_dashboard"] = False
@@ -105,8 +104,7 @@ def _connected(address: str) -> Iterator[None]:
             ray.init(address, **options)
         except Exception as error:
             if address == "local":
-                hint = "set RAY_BACKEND_LOG_LEVEL=info, run it again, and read the logs in /tmp/ray"
-                raise StoreError(f"Ray did not start: {first_line(error)}", hint) from None
+                raise StoreError(f"Ray did not start: {first_line(error)}", "its logs are in /tmp/ray") from None
             raise StoreError(f"cannot connect to Ray at {address}: {first_line(error)}", _UNREACHABLE) from None
         yield
 
