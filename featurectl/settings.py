@@ -128,3 +128,20 @@ def load_settings(root: Path) -> Settings:
 def sqlite_path(url: str, root: Path) -> Path | None:
     """The file that a `sqlite:///` URL names, with relative paths counted from the project folder."""
     return root / url.removeprefix("sqlite:///") if url.startswith("sqlite:///") else None
+
+
+def check_url(url: str, at_signs: int) -> None:
+    """A password with punctuation in it would be taken for a host or a path, and then shown. It may have `at_signs`."""
+    try:
+        parts = urlsplit(url)
+        for host in parts.netloc.rpartition("@")[2].split(","):
+            urlsplit(f"//{host}").port  # noqa: B018 - it raises
+        is_sound = "@" not in parts.path + parts.fragment and (parts.password or "").count("@") <= at_signs
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        scheme = re.match(r"[\w+]*(?=://)|", url)
+        hint = (
+            "write SCHEME://USER:PASSWORD@HOST:PORT, and in a password write @ as %40, / as %2F, ? as %3F and # as %23"
+        )
+        raise InputError(f"the {scheme and scheme[0]}:// URL in the settings is not well formed", hint)

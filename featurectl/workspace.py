@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from featurectl.errors import InputError, NotFoundError
 from featurectl.postgres import advisory_lock
-from featurectl.settings import STATE_FOLDER, Settings, load_settings, sqlite_path
+from featurectl.settings import STATE_FOLDER, Settings, check_url, load_settings, sqlite_path
 from featurectl.stackfile import read_note
 
 SERVICES_VARIABLE = "_FEATURECTL_SERVICES"
@@ -68,6 +68,7 @@ class Workspace:
         """The URL for SQLAlchemy, with a SQLite file's path made absolute and its folder in place."""
         path = sqlite_path(url, self.root)
         if path is None:
+            check_url(url, 0)
             return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         from sqlalchemy import URL
 

@@ -2,10 +2,9 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,17 +32,6 @@ _ATTEMPTS = 10
 # generation is built beside the old instead.
 _IN_PLACE_ROWS = 50_000
 _IN_PLACE_BYTES = 64 << 20
-_on_ray = ContextVar("on_ray", default=False)
-
-
-@contextmanager
-def building_on(engine: str) -> Iterator[None]:
-    """Chooses where this thread builds new generations. Rows that change in place are few, and are made here."""
-    before = _on_ray.set(is_ray(engine))
-    try:
-        yield
-    finally:
-        _on_ray.reset(before)
 
 
 @dataclass(frozen=True)
@@ -66,10 +54,17 @@ class Materializer:
     """Callers hold the workspace's `online` lock."""
 
     def __init__(
-        self, workspace: Workspace, logs: Logs, generations: Generations, plan: Plan, announce: Callable[[str], None]
+        self,
+        workspace: Workspace,
+        logs: Logs,
+        generations: Generations,
+        plan: Plan,
+        announce: Callable[[str], None],
+        engine: str = "local",
     ) -> None:
+        """`engine` builds new generations. Rows that change in place are few, and are always made here."""
         self._workspace, self._logs, self._generations, self._plan = workspace, logs, generations, plan
-        self._announce = announce
+        self._announce, self._on_ray = announce, is_ray(engine)
 
     def reach(self, goals: Sequence[Goal]) -> list[Materialized]:
         built: dict[str, tuple[Generation, int]] = {}
@@ -111,7 +106,7 @@ class Materializer:
         self._announce(view.name)
         generation = Generation(self._generations.begin(view), log.mark, log.end, until)
         packer = self._packer(view, generation)
-        if _on_ray.get():
+        if self._on_ray:
             return generation, self._build_on_ray(log, packer, until)
         written = 0
         # While the store takes one bucket, another is on its way there and the next is computed.

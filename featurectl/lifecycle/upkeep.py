@@ -23,6 +23,7 @@ def materialize(
     source: str | None = None,
     *,
     verify: bool = True,
+    engine: str = "local",
 ) -> list[Materialized]:
     project.applied()
     with project.workspace.turn("online"):
@@ -36,7 +37,7 @@ def materialize(
         streamed = [view for view in views if plan.source(view.source) in streaming]
         generations = project.generations(applied.namespace)
         goals = [Goal(view, until, rebuild or until is not None) for view in views if view not in streamed]
-        reports = Materializer(project.workspace, project.logs, generations, plan, announce).reach(goals)
+        reports = Materializer(project.workspace, project.logs, generations, plan, announce, engine).reach(goals)
         if stream and streaming:
             stream.create_topics(streaming)
             for one in streaming if verify else ():

@@ -107,7 +107,8 @@ class Lake(Log):
                     events, problems = validate(source, {n: _plain(r) for n, r in raw.items()}, now)
                     for row, problem in problems.items():
                         place = f"table {source.table}, {file.data.file_path}, row {position - first + row + 1}"
-                        raise InputError(f"{place}, {problem}", "correct or delete that row in the table")
+                        zone = "; a time without a zone is read as UTC" * (problem.column == source.time)
+                        raise InputError(f"{place}, {problem}", f"correct or delete that row in the table{zone}")
                     entered = pa.repeat(pa.scalar(file.committed, TIME), rows)
                     yield stamp(source, events, entered, pa.array(np.arange(position, position + rows)))
                     position += rows
@@ -153,8 +154,9 @@ def _listed(table: Table) -> list[tuple[FileScanTask, int]]:
         if manifest.content == ManifestContent.DATA
         for entry in manifest.fetch_manifest_entry(table.io, discard_deleted=True)
     ]
-    # A table of format 1 has no sequence numbers.
-    entries.sort(key=lambda e: (e.sequence_number or 0, stamps.get(e.snapshot_id, 0), e.data_file.file_path))
+    # Format 1 has no sequence numbers, but its writers list the newest commit's files first.
+    ages = {commit: age for age, commit in enumerate(dict.fromkeys(entry.snapshot_id for entry in entries))}
+    entries.sort(key=lambda entry: (entry.sequence_number or 0, -ages[entry.snapshot_id], entry.data_file.file_path))
     has_deletes = any(manifest.content == ManifestContent.DELETES for manifest in manifests)
     tasks = {task.file.file_path: task for task in detached(table).scan().plan_files()} if has_deletes else {}
     return [

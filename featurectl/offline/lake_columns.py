@@ -16,8 +16,13 @@ _READ_AS: dict[str, tuple[type, ...]] = {
     "float": (*_INTS, *_FLOATS, iceberg.DecimalType),
     "string": (*_INTS, iceberg.StringType, iceberg.UUIDType),
     "timestamp": (*_TIMES, iceberg.DateType, iceberg.StringType, iceberg.LongType),
-    "vector": (iceberg.ListType,),
 }
+
+
+def _kinds(type_: iceberg.IcebergType) -> list[str]:
+    if isinstance(type_, iceberg.ListType):
+        return ["vector"] * isinstance(type_.element_type, (*_INTS, *_FLOATS))
+    return [kind for kind, types in _READ_AS.items() if isinstance(type_, types)]
 
 
 def fields_of(schema: Schema, source: Source) -> dict[str, iceberg.NestedField]:
@@ -34,8 +39,8 @@ def fields_of(schema: Schema, source: Source) -> dict[str, iceberg.NestedField]:
             if step not in inner:
                 raise InputError(f"{where} has no field `{paths[column.name]}`", suggest(step, inner, "fields"))
             field = inner[step]
-        if not steps and not isinstance(field.field_type, _READ_AS[column.type.kind]):
-            fitting = [kind for kind, types in _READ_AS.items() if isinstance(field.field_type, types)]
+        fitting = _kinds(field.field_type)
+        if not steps and column.type.kind not in fitting:
             hint = f"declare it as {fitting[0]}" if fitting else "leave that column out"
             raise InputError(f"{where} has `{column.name}` as {field.field_type}, which is no {column.type}", hint)
     return found

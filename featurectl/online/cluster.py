@@ -74,8 +74,8 @@ class _Record:
 
 
 class ClusterStore(OnlineStore):
-    def __init__(self, seed: RedisServer) -> None:
-        self.name, self._shards = seed.name, Shards(seed)
+    def __init__(self, seeds: Sequence[RedisServer]) -> None:
+        self.name, self._shards = seeds[0].name, Shards(seeds)
         self._tags, self._slots = _places()
 
     def read(self, keys: Sequence[bytes]) -> list[bytes]:

@@ -84,6 +84,8 @@ class RedisServer:
             "check that Redis is running and has memory to spare, and the setting `online_url`; "
             "for local services, run `featurectl up`"
         )
+        if "SELECT is not allowed" in str(cause):
+            hint = "a cluster has one database, so leave the /DB out of its URL"
         return StoreError(f"the online store {self.name} failed: {cause}", hint)
 
     def refuse_eviction(self, info: bytes) -> None:

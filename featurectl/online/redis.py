@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
+from urllib.parse import urlsplit
 
 from featurectl.online.connections import Command, RedisServer, exchange, starting_with
 from featurectl.online.store import OnlineStore, Writes
+from featurectl.settings import check_url
 
 _ROWS_PER_SEND = 500
 _EXPIRE = "for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ARGV[1]) end"
@@ -16,16 +18,17 @@ class RedisStore(OnlineStore):
     """One server or a cluster, which it learns when it is first used."""
 
     def __init__(self, url: str, allow_eviction: bool, timeout: float = 60) -> None:
-        self._server = RedisServer(url, allow_eviction, timeout)
-        self.name = self._server.name
+        check_url(url, len(url))
+        self._seeds = [RedisServer(one, allow_eviction, timeout) for one in _node_urls(url)]
+        self.name = self._seeds[0].name
 
     @cached_property
     def _store(self) -> OnlineStore:
-        if b"cluster_enabled:1" not in self._server.ask((b"INFO", b"cluster"))[0]:
-            return _OneServer(self._server)
+        if len(self._seeds) == 1 and b"cluster_enabled:1" not in self._seeds[0].ask((b"INFO", b"cluster"))[0]:
+            return _OneServer(self._seeds[0])
         from featurectl.online.cluster import ClusterStore
 
-        return ClusterStore(self._server)
+        return ClusterStore(self._seeds)
 
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
         return self._store.read(keys)
@@ -52,7 +55,7 @@ class RedisStore(OnlineStore):
         return f"The old rows, in any snapshot or append-only file of {self.name}, until Redis next rewrites it."
 
     def close(self) -> None:
-        (self._store if "_store" in vars(self) else self._server).close()
+        (self._store if "_store" in vars(self) else self._seeds[0]).close()
 
 
 class _OneServer(OnlineStore):
@@ -90,6 +93,13 @@ class _OneServer(OnlineStore):
 
     def close(self) -> None:
         self._server.close()
+
+
+def _node_urls(url: str) -> list[str]:
+    """Of a URL that may list several HOST:PORT, with commas."""
+    parts = urlsplit(url)
+    user, at, hosts = parts.netloc.rpartition("@")
+    return [parts._replace(netloc=user + at + host).geturl() for host in hosts.split(",")] if "," in hosts else [url]
 
 
 def _commands(writes: Writes) -> Iterator[list[Command]]:

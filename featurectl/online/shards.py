@@ -21,8 +21,8 @@ class Split(list[bytes | None]):
 
 
 class Shards:
-    def __init__(self, seed: RedisServer) -> None:
-        self._seed = seed
+    def __init__(self, seeds: Sequence[RedisServer]) -> None:
+        self._seed, self._seeds = seeds[0], seeds
         self._servers: dict[tuple[str, int], RedisServer] = {}
         self._owners: list[RedisServer | None] = []
 
@@ -80,7 +80,7 @@ class Shards:
             raise self._seed.failed(error) from None
 
     def close(self) -> None:
-        for server in (self._seed, *self._servers.values()):
+        for server in (*self._seeds, *self._servers.values()):
             server.close()
 
     def _round(self, jobs: Sequence[_Job], waiting: dict[int, RedisServer | None]) -> dict[int, Any]:
@@ -124,7 +124,7 @@ class Shards:
         return owners
 
     def _slots(self) -> tuple[RedisServer, list[Any]]:
-        for server in list(self._servers.values()):
+        for server in [*self._servers.values(), *self._seeds[1:]]:
             with suppress(StoreError):
                 return server, server.ask((b"CLUSTER", b"SLOTS"))[0]
         return self._seed, self._seed.ask((b"CLUSTER", b"SLOTS"))[0]

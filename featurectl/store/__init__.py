@@ -102,10 +102,8 @@ class FeatureStore(ModelMethods, MonitoringMethods):
     ) -> list[Materialized]:
         """Brings the online rows up to the log, or rebuilds them from the events before `until`."""
         from featurectl.lifecycle import upkeep
-        from featurectl.lifecycle.materialize import building_on
 
-        with building_on(engine):
-            return upkeep.materialize(self._project, micros(until, "until"), rebuild, on_build)
+        return upkeep.materialize(self._project, micros(until, "until"), rebuild, on_build, engine=engine)
 
     def get_historical_features(
         self, service: str, spine: Frame, time: str, as_known: bool = False, *, engine: str = "local"

@@ -6,12 +6,12 @@ from itertools import chain
 
 import pytest
 
-from featurectl import StoreError
+from featurectl import FeatureStore, StoreError
 from featurectl.online.cluster import ClusterStore
 from featurectl.online.store import Writes, open_store
 from featurectl.settings import Settings
-from tests.conftest import definitions, event, values
-from tests.services import repeating
+from tests.conftest import definitions, event, run, values, write_project
+from tests.services import free_port, repeating
 from tests.storage.services import PASSWORD
 
 KEYS = [f"key {number}" for number in range(600)]
@@ -129,3 +129,24 @@ def test_a_wrong_password_is_named_but_not_shown(cluster, tmp_path):
     with pytest.raises(StoreError, match="password") as caught:
         store.read([b"a"])
     assert "swordfish" not in str(caught.value)
+
+
+def test_any_node_that_the_url_lists_will_do(project, cluster, folder):
+    write_project(folder, definitions("total = sum(x)"), cluster.url.replace("@", f"@127.0.0.1:{free_port()},"))
+    assert totals(FeatureStore(folder)) == list(range(600))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'online_url = "redis://:12/swordfish@127.0.0.1:1"',
+        'online_url = "redis://:sword#fish@127.0.0.1:1"',
+        'registry_url = "postgresql://owner:p@ss:swordfish@127.0.0.1:1/db"',
+        'registry_url = "postgresql://owner:swordfish@127.0.0.1:port/db"',
+    ],
+)
+def test_a_url_that_would_give_its_password_away_is_refused(folder, setting):
+    (write_project(folder, definitions("total = sum(x)")) / "featurectl.toml").write_text(setting)
+    error = run(folder, "apply", code=1).stderr
+    assert "is not well formed" in error
+    assert "fish" not in error

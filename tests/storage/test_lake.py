@@ -2,7 +2,7 @@
 
 import pickle
 import uuid
-from datetime import date, datetime
+from datetime import date
 from decimal import Decimal
 
 import pyarrow as pa
@@ -83,11 +83,21 @@ def test_it_agrees_with_the_oracle_through_appends_and_deletes(version, lake, ap
     assert not list((folder / ".featurectl").rglob("*.parquet"))
 
 
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_ties_go_by_commit_even_once_snapshots_expire(version, lake, applied):
+    table = create(lake, sales(("a", 1, 0)), **{"format-version": version})
+    for amount in range(1, 7):
+        table.append(sales(("a", 1, amount)))
+    store = applied(definitions("recent = last_k(x, 7)", SOURCE))
+    table.maintenance.expire_snapshots().older_than(at(2**32)).commit()
+    assert (store.materialize()[0].rebuilt, served(store, "a")) == (False, [([6, 5, 4, 3, 2, 1, 0],)])
+
+
 def test_only_a_change_to_earlier_rows_rebuilds(lake, applied):
     table = create(lake, sales(("a", 1, 1), ("b", 1, 2)))
     store = applied(definitions("total = sum(x) over 7d step 1d  all = sum(x)", SOURCE))
     table.append(sales(("a", 2, 4)))
-    table.maintenance.expire_snapshots().older_than(datetime.now()).commit()
+    table.maintenance.expire_snapshots().older_than(at(2**32)).commit()
     with table.update_schema() as update:
         update.add_column("note", table.schema().find_type("k"))
     [report] = store.materialize()

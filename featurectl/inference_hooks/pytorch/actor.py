@@ -8,14 +8,14 @@ import torch
 from featurectl.inference_hooks.batch import Batch, Scores
 from featurectl.inference_hooks.devices import Assignment
 from featurectl.inference_hooks.pytorch.placement import place
-from featurectl.inference_hooks.pytorch.worker import _load
+from featurectl.inference_hooks.pytorch.worker import load
 from featurectl.registry.models import ModelVersion
 from featurectl.settings import Settings
 
 
 def load_runner(model: ModelVersion, folder: Path, settings: Settings) -> Callable[[Batch], Scores]:
     with torch.no_grad():
-        runner = _load(Assignment(model, folder, 0, settings), place(settings, 0))
+        runner = load(Assignment(model, folder, 0, settings), place(settings, 0))
 
     def run(batch: Batch) -> Scores:
         with torch.no_grad():  # It holds for one thread, and Ray Data may call from another.

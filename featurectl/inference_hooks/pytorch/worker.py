@@ -12,7 +12,7 @@ from featurectl.inference_hooks.pytorch.dense import DenseRunner
 from featurectl.inference_hooks.pytorch.placement import Placement, place
 
 
-def _load(assignment: Assignment, placement: Placement) -> Callable[[Batch], Scores]:
+def load(assignment: Assignment, placement: Placement) -> Callable[[Batch], Scores]:
     if assignment.model.kind == "torch":
         return DenseRunner(assignment.folder, assignment.settings, placement)
     from featurectl.inference_hooks.pytorch.text import TextRunner
@@ -25,7 +25,7 @@ def _work(parent: Link) -> None:
     assignment: Assignment = parent.recv()
     try:
         placement = place(assignment.settings, assignment.index)
-        runner = _load(assignment, placement)
+        runner = load(assignment, placement)
     except Exception as error:
         hint = f"check the settings `model_*`. If {assignment.folder} is damaged, delete it"
         return parent.send(error if isinstance(error, FeaturectlError) else StoreError(first_line(error), hint))
