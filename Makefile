@@ -4,13 +4,14 @@ ALL := ".[demo,polars,torch,dev]"
 # The tests start hundreds of processes, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench proto redis java chromium postgres tools
+.PHONY: demo test lint bench proto programs redis java chromium postgres tools
 
 demo: .venv/.demo
 	$(BIN)/featurectl demo
 	@printf "\nFirst put the command on your path: . $(BIN)/activate\n"
 
-test: lint redis java chromium postgres tools
+test: | $(BIN)/pip
+	@$(MAKE) --no-print-directory -j 2 lint programs
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.all
@@ -26,6 +27,10 @@ bench: .venv/.all redis java
 proto: .venv/.all
 	$(BIN)/python -m grpc_tools.protoc -I featurectl/serving -o featurectl/serving/features.desc features.proto
 	$(BIN)/python -m grpc_tools.protoc -I featurectl/inference_hooks/oip -o featurectl/inference_hooks/oip/inference.desc inference.proto
+
+# One at a time, because apt takes a lock.
+programs:
+	@MAKEFLAGS= $(MAKE) --no-print-directory redis java chromium postgres tools
 
 redis:
 	@.ci/install redis-server redis-server redis

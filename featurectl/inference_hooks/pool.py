@@ -21,13 +21,15 @@ from featurectl.inference_hooks.encoding import Encoding
 from featurectl.inference_hooks.hooks import TEXT_COLUMNS
 from featurectl.inference_hooks.tokens import TextModel, Tokens
 from featurectl.kernels.columns import vectors_from, whole
-from featurectl.offline.ray.session import Ref, fetch, put, replaced, resource
+from featurectl.offline.ray.session import Ref, fetch, most_on_a_node, put, replaced, resource
 from featurectl.registry.models import ModelVersion
 from featurectl.settings import Settings
 
 INPUT, SCORE = "__input ", "__score"
 """The columns that the model reads have that prefix. Others pass through."""
 _ARRAY, _FAILURE = "__array ", "__failure"
+_RETRIES = 3
+"""Of a block whose actor dies. By default, one that kills every actor would be tried for ever."""
 
 
 class Preparer:
@@ -122,9 +124,12 @@ class Pool:
 
         threads, cpus = self.settings.model_threads or 1, resource("CPU")
         gpus = 0 if self.settings.model_device == "cpu" else resource("GPU")
+        if self.settings.model_device == "cuda" and not gpus:  # Asking for them is what makes a cluster add them.
+            gpus = self.actors or self.settings.model_workers or 1
         actors = self.actors or self.settings.model_workers or gpus or max(1, (cpus - max(1, cpus // 4)) // threads)
         # Actors that held every CPU would wait for ever for their input.
-        wants = {"num_cpus": threads * (actors * threads < cpus), "num_gpus": min(1, gpus / actors)}
+        reserved = min(threads, most_on_a_node("CPU")) * (actors * threads < cpus)
+        wants = {"num_cpus": reserved, "num_gpus": min(1, gpus / actors), "max_task_retries": _RETRIES}
         files = put({path.name: np.fromfile(path, np.uint8) for path in self.folder.iterdir()})
         with ExitStack() as stack:
             stack.enter_context(replaced(logging.getLogger("ray.data"), "handlers", [logging.NullHandler()]))

@@ -118,6 +118,10 @@ def _check(model: ModelVersion, source: Source, options: RunOptions) -> None:
         raise InputError(message, f"write to a column of type {wanted}")
     if options.time is not None and options.at is not None:
         raise InputError("the rows cannot have both a time column and one time", "give `--time` or `--at`")
+    if options.at is not None and options.at > times.now() + times.MAX_AHEAD:
+        raise InputError(
+            f"`at` is in the future: {times.format_time(options.at)}", "give the present, or an earlier time"
+        )
     if options.actors is not None and not (isinstance(options.actors, int) and options.actors > 0):
         raise InputError(f"`actors` is {options.actors!r}", "give a whole number from 1 up")
 
@@ -134,6 +138,7 @@ class _Run:
         with reader.path.open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()
         self._identity = [content, model.name, model.version, options.column, self._time, options.at, self._part_rows]
+        self._identity += sorted(options.nulls)
         self._missing: dict[int, int] = {}
         """The rows of each part that is not in the log, in order."""
         self.result = Ran(model.name, model.version, source.name)

@@ -18,7 +18,7 @@ from featurectl import FeatureStore, InputError, NotFoundError, StoreError
 from featurectl.offline.ray import join, shuffle, tiles
 from featurectl.offline.readers.streams import open_stream
 from tests.cluster.conftest import NODE, kill, shares_ray, when_running
-from tests.conftest import at, command, definitions, run, write_project
+from tests.conftest import at, definitions, run, write_project
 from tests.scenarios import WINDOWS, Scenario, as_records, as_spine, instant
 from tests.services import free_port
 from tests.test_oracle import check_online
@@ -217,11 +217,27 @@ def test_an_address_that_does_not_answer(shop, monkeypatch):
         assert cause in error
 
 
-def test_the_command_starts_a_private_ray_and_ends_it(shop, tmp_path):
+STARTED_BY_A_THREAD = """
+import runpy, threading
+from featurectl.offline.ray.session import session
+from featurectl.settings import Settings
+
+ray = session(Settings())
+(starter := threading.Thread(target=ray.__enter__)).start()
+starter.join()
+try:
+    runpy.run_module("featurectl", run_name="__main__")
+finally:
+    ray.__exit__(None, None, None)
+"""
+
+
+def test_a_private_ray_outlives_the_thread_that_started_it_and_then_ends(shop, tmp_path):
     arguments = "join", "s", "spine.parquet", "--time", "t", "-o", tmp_path / "out.parquet", "--engine", "ray"
+    program = [sys.executable, "-c", STARTED_BY_A_THREAD, "-C", shop[1], *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["HOME"] = str(tmp_path)  # Ray keeps its token there.
-    process = psutil.Popen(command(shop[1], *arguments), env=environment, stderr=subprocess.PIPE, text=True)
+    process = psutil.Popen(program, env=environment, stderr=subprocess.PIPE, text=True)
     family, addresses = {}, set()
     while process.poll() is None:
         with suppress(psutil.Error):

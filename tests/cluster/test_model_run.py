@@ -91,6 +91,7 @@ def test_texts_become_embeddings(shop, cluster):
         ("", {"column": "scor"}, "did you mean `score`"),
         ("", {"into": "vectors", "column": "embedding"}, r"has type vector\(384\), but .* gives a float"),
         ("", {"time": "t", "at": at(1)}, "`--time` or `--at`"),
+        ("", {"at": "2999-01-01"}, "`at` is in the future"),
     ],
 )
 def test_bad_input_writes_nothing(text, options, error, shop, cluster, tmp_path):

@@ -67,7 +67,7 @@ class Output:
 
     def _compressed(self, data: bytes | memoryview) -> Bytes:
         """Compressed streams can stand end to end."""
-        if self.codec and len(data):
+        if self.codec:
             with pa.CompressedOutputStream(sink := pa.BufferOutputStream(), self.codec) as stream:
                 stream.write(data)
             data = sink.getvalue()

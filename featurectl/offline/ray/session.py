@@ -3,9 +3,11 @@
 import importlib.util
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -42,7 +44,7 @@ class _Shared:
 
         with self._lock:
             if not self._users and not ray.is_initialized():
-                self._undo.enter_context(_connected(address))
+                self._connect(address)
             self._users += 1
         try:
             yield
@@ -51,6 +53,17 @@ class _Shared:
                 self._users -= 1
                 if not self._users:
                     self._undo.close()
+
+    def _connect(self, address: str) -> None:
+        """In a thread of its own, because a local Ray's processes die with the thread that started them."""
+        terminate, connection = signal.getsignal(signal.SIGTERM), ExitStack()
+        with ExitStack() as undo:
+            owner = undo.enter_context(ThreadPoolExecutor(1))
+            undo.callback(owner.submit, connection.close)
+            owner.submit(connection.enter_context, _connected(address)).result()
+            self._undo = undo.pop_all()
+        if terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, terminate)  # Ray has put its own in, below Python.
 
 
 _shared = _Shared()
@@ -199,3 +212,9 @@ def resource(name: str) -> int:
     import ray
 
     return int(ray.cluster_resources().get(name, 0))
+
+
+def most_on_a_node(name: str) -> int:
+    import ray
+
+    return int(max(node["Resources"].get(name, 0) for node in ray.nodes() if node["Alive"]))
