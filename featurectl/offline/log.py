@@ -117,8 +117,8 @@ class Log:
 
     def _within(self, files: Sequence[BoundedFile], within: Range) -> list[BoundedFile]:
         for column, operator, bound in within.conditions(self.source.time):
-            field = self.field_ids[column]
-            files = [file for file in files if file.may_hold(field, operator, bound)]
+            # An empty log may lack the column, after an apply that never switched.
+            files = [file for file in files if file.may_hold(self.field_ids[column], operator, bound)]
         return sorted(files, key=lambda file: file.least(self.field_ids[self.source.time]))
 
     def path(self, file: BoundedFile) -> str:
