@@ -62,21 +62,20 @@ class _Entry(NamedTuple):
 
 class _Record:
     def __init__(self, stored: Sequence[bytes | None]) -> None:
+        """Its copies, its leader as it was before they were read, and its leader after."""
         self.stored = [one or b"" for one in stored]
-        parsed = {one: _Entry.parse(one) for one in set(self.stored)}
-        self.entries, self.leader = list(parsed.values()), parsed[self.stored[_LEADERS]]
-
-    @property
-    def value(self) -> bytes:
-        """A shard that has lost writes takes the record back to what its rows are good for."""
-        oldest = min(self.entries, key=lambda entry: entry.committed)
-        return (oldest if oldest.committed < self.leader.committed else self.leader).value
+        self.entries, self.leader = list(map(_Entry.parse, set(self.stored[:-1]))), _Entry.parse(stored[_LEADERS])
+        oldest, last_claim = min(self.entries, key=lambda entry: entry.committed), _Entry.parse(stored[-1]).claimed
+        has_lost = oldest.committed < self.leader.committed or max(self.entries).claimed > last_claim
+        self.value = b"" if has_lost else self.leader.value
+        self.rewound = oldest.value if has_lost else self.value
 
 
 class ClusterStore(OnlineStore):
     def __init__(self, seeds: Sequence[RedisServer]) -> None:
         self.name, self._shards = seeds[0].name, Shards(seeds)
         self._tags, self._slots = _places()
+        self._known: dict[bytes, bytes] = {}
 
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
         return self.read_under([], keys)
@@ -92,12 +91,19 @@ class ClusterStore(OnlineStore):
                 values[number] = value or b""
             copies.add(tuple(found[len(numbers) :]))
             is_split = is_split or isinstance(found, Split)
-        if records and (is_split or len(copies) > 1):
+        # A copy may be a killed writer's, so it only vouches for a value that has been seen committed.
+        known = [self._known.get(key) for key in records]
+        if records and (is_split or any([_Entry.parse(copy).value for copy in some] != known for some in copies)):
             return [*self.records(records), *values]
-        return [*(_Entry.parse(copy).value for copy in next(iter(copies), ())), *values]
+        return [*(value or b"" for value in known), *values]
 
     def records(self, keys: Sequence[bytes]) -> list[bytes]:
-        return [record.value for record in self._records(keys)]
+        values = [record.value for record in self._records(keys)]
+        self._known.update(zip(keys, values, strict=True))
+        return values
+
+    def rewound(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [record.rewound for record in self._records(keys)]
 
     def remnant(self, key: bytes) -> bytes:
         return max(self._records([key])[0].entries).value
@@ -110,7 +116,7 @@ class ClusterStore(OnlineStore):
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
         new = {key: value for some in writes for key, value in zip(*some[:2], strict=True) if key in expected}
         found = self._settled(expected, new)
-        if any(found[key].value != value for key, value in expected.items()):
+        if any(value not in (found[key].value, found[key].rewound) for key, value in expected.items()):
             return False
         number = 1 + max((entry.claimed for key in new for entry in found[key].entries), default=0)
         leaders = {key: record.stored[_LEADERS] for key, record in found.items()}
@@ -148,11 +154,10 @@ class ClusterStore(OnlineStore):
             time.sleep(0.005)
 
     def _records(self, keys: Sequence[bytes]) -> list[_Record]:
-        """The leaders are read first, so a copy that is behind one has really lost a write."""
         if not keys:
             return []
-        leaders = self._get({_LEADERS: keys})
-        return list(map(_Record, zip(*self._get(dict.fromkeys(range(GROUPS), keys)), *leaders, strict=True)))
+        before, copies = self._get({_LEADERS: keys}), self._get(dict.fromkeys(range(GROUPS), keys))
+        return list(map(_Record, zip(*copies, *before, *self._get({_LEADERS: keys}), strict=True)))
 
     def _get(self, wanted: Mapping[int, Sequence[bytes]]) -> list[list[bytes | None]]:
         slots, tags = self._slots, self._tags

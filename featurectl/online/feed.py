@@ -52,7 +52,7 @@ class Feed:
     def _read(self, partitions: list[int]) -> tuple[dict[int, Progress] | None, dict[bytes, bytes]]:
         generations = self._generations
         keys = [generations.roster_key, *(generations.progress_key(self._generation, p) for p in partitions)]
-        values = generations.store.records(keys)
+        values = generations.store.rewound(keys)
         progress = {p: Progress(**fields_of(value)) for p, value in zip(partitions, values[1:], strict=True)}
         enrolled = parse_roster(values[0]).get(self._generation)
         return progress if enrolled else None, dict(zip(keys, values, strict=True))

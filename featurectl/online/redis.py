@@ -39,6 +39,9 @@ class RedisStore(OnlineStore):
     def records(self, keys: Sequence[bytes]) -> list[bytes]:
         return self._store.records(keys) if keys else []
 
+    def rewound(self, keys: Sequence[bytes]) -> list[bytes]:
+        return self._store.rewound(keys)
+
     def remnant(self, key: bytes) -> bytes:
         return self._store.remnant(key)
 

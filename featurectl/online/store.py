@@ -33,6 +33,10 @@ class OnlineStore(ABC):
         """Rows that are read after these are at least as new."""
         return self.read(keys)
 
+    def rewound(self, keys: Sequence[bytes]) -> list[bytes]:
+        """If a shard has lost its last writes, a record is missing. Here it is as that shard has it."""
+        return self.records(keys)
+
     def read_under(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
         """The records, as they stood when the rows were read or later, and then the rows."""
         return self.read([*records, *keys])

@@ -1,7 +1,7 @@
 """What only Redis Cluster can do wrong."""
 
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
 
 import pytest
@@ -33,6 +33,16 @@ def project(applied, cluster):
 
 def totals(project, keys=KEYS):
     return [total for (total,) in values(project.get_online_features("s", {"k": keys}))]
+
+
+@contextmanager
+def forgotten(client):
+    """As when a replica that was behind takes over."""
+    before = {key: client.get(key) for key in client.scan_iter(count=10_000)}
+    yield
+    client.flushall()
+    for key, value in before.items():
+        client.set(key, value)
 
 
 def test_rows_are_spread_evenly_and_a_lookup_asks_only_the_shards_that_it_needs(project, cluster):
@@ -80,15 +90,26 @@ def test_a_shard_that_has_lost_its_data_is_an_error_until_it_is_rebuilt(project,
 
 
 @pytest.mark.parametrize("shard", range(3))
-def test_a_shard_that_has_lost_its_last_writes_is_caught_up(project, cluster, shard):
-    client = cluster.shards[shard]
-    before = {key: client.get(key) for key in client.scan_iter()}
-    project.push("events", [event(key, 2, 1) for key in KEYS])
-    for key, value in before.items():
-        client.set(key, value)
-    assert project.status().views[0].state == "behind"
+def test_a_shard_that_goes_back_to_a_dropped_generation_is_an_error_too(project, cluster, shard):
+    with forgotten(cluster.shards[shard]):
+        project.push("events", [event(key, 2, 1) for key in KEYS])
+        project.materialize(rebuild=True)
+    with pytest.raises(StoreError, match="has lost its data"):
+        totals(project)
     project.materialize()
     assert totals(project) == list(range(1, 601))
+
+
+@pytest.mark.parametrize("shard", range(3))
+def test_an_offset_goes_back_with_a_shard_that_has_lost_its_last_writes(store, cluster, shard):
+    def move(old, new):
+        return store.swap({b"offset": old}, [Writes([*ROWS, b"offset"], [new] * 601)])
+
+    assert move(b"", b"1")
+    with forgotten(cluster.shards[shard]):
+        assert move(b"1", b"2")
+    assert (store.rewound([b"offset"]), move(b"2", b"3"), move(b"1", b"3")) == ([b"1"], False, True)
+    assert store.read_under([b"offset"], ROWS) == [b"3"] * 601
 
 
 def test_a_writer_that_stalls_cannot_undo_the_one_that_overtook_it(store, monkeypatch):
@@ -120,7 +141,7 @@ def test_a_switch_that_dies_halfway_leaves_right_answers(project, monkeypatch):
         project.materialize(rebuild=True)
     for _ in range(2):
         assert totals(project) == list(range(600))
-        assert [totals(project, [key]) for key in KEYS[:20]] == [[number] for number in range(20)]
+        assert [totals(project, [key]) for key in KEYS[:50]] == [[number] for number in range(50)]
         project.gc()
 
 
