@@ -92,7 +92,7 @@ def _print_changes(proposal: "Proposal") -> None:
 
 
 def explain(
-    name: Annotated[str, typer.Argument(help="An entity, source, view or service.")],
+    name: Annotated[str, typer.Argument(help="An entity, source, view, service or index.")],
     flink: Annotated[bool, typer.Option("--flink", help="Print only a view's whole PyFlink program.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -114,6 +114,9 @@ def _print_explanation(report: dict[str, Any]) -> None:
     print("\n  ".join(report["definition"]))
     if "used_by" in report:
         print(f"\n  used by: {', '.join(report['used_by']) or 'no view'}")
+    if search := report.get("search"):
+        print(f"\n  searches vectors of {search['size']:,} numbers, in each process that retrieves from it")
+        print(f"  memory per entity: {search['bytes_per_entity']:,} bytes, beside a replica of the view")
     if "series" in report:
         tiles = [
             (s["step"] or "-", s["keeps"] or "all history", s["most_tiles"], s["tile_bytes"], ", ".join(s["features"]))

@@ -166,6 +166,20 @@ class Service:
         return tuple(dict.fromkeys(self.keys + self.inputs))
 
 
+METRICS = ("cosine", "dot", "l2")
+"""The first is the default."""
+
+
+@dataclass(frozen=True)
+class Index:
+    """Makes a vector feature searchable. It is kept apart from its view, whose rows do not depend on it."""
+
+    name: str
+    view: str
+    feature: str
+    metric: str
+
+
 @dataclass(frozen=True)
 class About:
     """What is said of a declaration. It is kept apart, so that it can change nothing that runs."""
@@ -188,6 +202,7 @@ class Plan:
     views: tuple[View, ...] = ()
     services: tuple[Service, ...] = ()
     abouts: tuple[About, ...] = ()
+    indexes: tuple[Index, ...] = ()
 
     def about(self, item: "Declaration") -> About:
         nothing = About(type(item).__name__.lower(), item.name)
@@ -202,14 +217,17 @@ class Plan:
     def service(self, name: str) -> Service:
         return _find(self.services, name, "service")
 
+    def index(self, name: str) -> Index:
+        return _find(self.indexes, name, "index", "indexes")
+
     @property
     def declarations(self) -> "dict[tuple[str, str], Declaration]":
         """Every declaration, by its kind and name."""
-        items: tuple[Declaration, ...] = (*self.entities, *self.sources, *self.views, *self.services)
+        items: tuple[Declaration, ...] = (*self.entities, *self.sources, *self.views, *self.services, *self.indexes)
         return {(type(item).__name__.lower(), item.name): item for item in items}
 
 
-Declaration = Entity | Source | View | Service
+Declaration = Entity | Source | View | Service | Index
 
 
 class _Named(Protocol):
@@ -220,9 +238,9 @@ class _Named(Protocol):
 _Item = TypeVar("_Item", bound=_Named)
 
 
-def _find(items: Iterable[_Item], name: str, kind: str) -> _Item:
+def _find(items: Iterable[_Item], name: str, kind: str, plural: str = "") -> _Item:
     for item in items:
         if item.name == name:
             return item
-    hint = suggest(str(name), [item.name for item in items], f"{kind}s")
+    hint = suggest(str(name), [item.name for item in items], plural or f"{kind}s")
     raise NotFoundError(f"the applied plan has no {kind} `{name}`", f"{hint} (a new one needs `featurectl apply`)")

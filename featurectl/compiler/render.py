@@ -6,7 +6,7 @@ from typing import cast
 
 from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.functions import INFIX
-from featurectl.compiler.plan import About, Declaration, Entity, Expr, Feature, Service, Source, View
+from featurectl.compiler.plan import About, Declaration, Entity, Expr, Feature, Index, Service, Source, View
 from featurectl.compiler.times import format_duration, format_time
 from featurectl.compiler.types import TIMESTAMP
 from featurectl.dsl.parser import RESERVED
@@ -78,6 +78,8 @@ def _declaration(item: Declaration) -> list[str]:
         return [f"entity {item.name}", *(f"{quote_name(key.name)}: {key.type}" for key in item.keys)]
     if isinstance(item, Source):
         return _source(item)
+    if isinstance(item, Index):
+        return [f"index {item.name} on {item.view}.{item.feature}", f"metric = {item.metric}"]
     return _view(item) if isinstance(item, View) else _service(item)
 
 

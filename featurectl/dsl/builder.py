@@ -125,6 +125,9 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
     def derived(self, name: Name, value: Expr, notes: Notes) -> syntax.Derived:
         return syntax.Derived(name, value, notes)
 
+    def index(self, name: Name, on: syntax.FeatureRef, notes: Notes, *options: syntax.Derived) -> syntax.Index:
+        return syntax.Index(name, on, notes, options)
+
     def test(self, title: Literal, *steps: syntax.Given | Literal | syntax.Expect) -> syntax.Test:
         return syntax.Test(Name(str(title.value), title.span), steps)
 

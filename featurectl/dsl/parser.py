@@ -5,25 +5,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
+from typing import Any, cast
 
 from lark import Lark, Token, Tree, UnexpectedToken
 from lark.exceptions import VisitError
 from lark.lark import PostLex
 
 from featurectl.dsl.builder import Builder, span_of
-from featurectl.dsl.diagnostics import Diagnostic, Fault, File
-from featurectl.dsl.syntax import Declaration
+from featurectl.dsl.diagnostics import Diagnostic, Fault, File, Span
+from featurectl.dsl.syntax import Declaration, Expr
 from featurectl.errors import closest
 
 RESERVED = frozenset(
     ["and", "or", "not", "in", "is", "if", "then", "else", "null", "true", "false", "where", "over", "step", "as"]
 )
-_KINDS = ("entity", "source", "view", "service", "test")
+_KINDS = ("entity", "source", "view", "service", "index", "test")
 _SHAPES = {
     "entity": "entity NAME { COLUMN: TYPE }",
     "source": "source NAME { COLUMN: TYPE  COLUMN: timestamp @time }",
     "view": "view NAME from SOURCE by ENTITY { NAME = AGGREGATE(X) where CONDITION over 1h }",
     "service": "service NAME { input NAME: TYPE  use VIEW.*  NAME = EXPRESSION }",
+    "index": "index NAME on VIEW.FEATURE { metric = cosine }",
     "test": 'test "NAME" { given SOURCE { COLUMN = VALUE }  at "TIME"  expect SERVICE(KEY = VALUE) { NAME = VALUE } }',
 }
 _STRAYS = {
@@ -55,10 +57,11 @@ class _KeepStrays(PostLex):
 
 
 @cache
-def _lark(positions: bool = False) -> Lark:
+def _lark(positions: bool = False, start: str = "start") -> Lark:
     grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
     return Lark(
         grammar,
+        start=start,
         parser="lalr",
         lexer="basic",
         postlex=_KeepStrays(),
@@ -75,6 +78,22 @@ def parse(file: File) -> Parsed:
             parsed.diagnostics += found
             parsed.broken.update(map(str, tokens[1:2]))
     return parsed
+
+
+def parse_expression(file: File) -> Expr:
+    """Of a text that is one expression and nothing else. Its first fault is raised."""
+    try:
+        expression: Any = Builder(file).transform(_lark(start="expr").parse(file.text))
+    except VisitError as error:
+        raise error.orig_exc from None
+    except UnexpectedToken as error:
+        token = error.token
+        if token.type == "$END":
+            end = Span(file, len(file.text), len(file.text))
+            raise Fault(end, "the expression is not finished", "add the missing value or bracket") from None
+        hint = _STRAYS.get(token, "to compare, write `==`" if token == "=" else "write one such as `VIEW.FEATURE > 0`")
+        raise Fault(span_of(file, token), f"unexpected `{token:.80}`", hint) from None
+    return cast(Expr, expression)
 
 
 def with_positions(file: File) -> tuple[list[Token], Tree[Token]]:
@@ -99,9 +118,8 @@ def _split(tokens: list[Token]) -> list[list[Token]]:
 
 
 def _is_header(after: list[Token]) -> bool:
-    return (
-        len(after) == 3 and after[0].type == "NAME" and after[1] in ("{", "from") and after[2].type not in _AFTER_NAME
-    )
+    is_named = len(after) == 3 and after[0].type == "NAME"
+    return is_named and after[1] in ("{", "from", "on") and after[2].type not in _AFTER_NAME
 
 
 _AFTER_NAME = ("EQUAL", "COLON", "DOT")
@@ -156,7 +174,7 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
         hint = (
             f"did you mean `{match}`?"
             if match
-            else "a file holds `entity`, `source`, `view`, `service` and `test` blocks"
+            else "a file holds `entity`, `source`, `view`, `service`, `index` and `test` blocks"
         )
         return Diagnostic(span_of(file, token), f"expected a declaration, found `{token}`", hint)
     if token.type == "STRAY":

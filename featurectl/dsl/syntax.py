@@ -155,6 +155,14 @@ class Service:
     notes: Notes = ()
 
 
+@dataclass(frozen=True)
+class Index:
+    name: Name
+    on: FeatureRef
+    notes: Notes
+    options: tuple[Derived, ...]
+
+
 Record = tuple[tuple[Name | FeatureRef, Literal | Listed], ...]
 
 
@@ -178,4 +186,4 @@ class Test:
     """A literal is the time of the expectations after it."""
 
 
-Declaration = Entity | Source | View | Service | Test
+Declaration = Entity | Source | View | Service | Index | Test

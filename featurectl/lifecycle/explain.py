@@ -3,7 +3,7 @@
 from typing import Any
 
 from featurectl.compiler.layout import Series, layout_of
-from featurectl.compiler.plan import Declaration, Feature, Plan, Service, View
+from featurectl.compiler.plan import Declaration, Feature, Index, Plan, Service, View
 from featurectl.compiler.render import render
 from featurectl.compiler.times import SECOND, format_duration
 from featurectl.compiler.types import INT_MAX, STRING
@@ -18,7 +18,7 @@ def explain(plan: Plan, name: str) -> dict[str, Any]:
     if not matches:
         names = [own for _, own in plan.declarations]
         raise NotFoundError(f"nothing is declared as `{name}`", suggest(name, names, "declarations"))
-    return _explain(plan, *matches[-1])
+    return _explain(plan, *max(reversed(matches), key=lambda match: match[0] != "index"))
 
 
 def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
@@ -38,6 +38,12 @@ def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
     elif isinstance(item, Service):
         views = dict.fromkeys(lookup.view for lookup in item.lookups)
         report["views"] = [_explain(plan, "view", plan.view(view)) for view in views]
+    elif isinstance(item, Index):
+        view = plan.view(item.view)
+        size = view.feature(item.feature).type.size
+        # The vector twice, as it is now and in FAISS's lists, then its row number there and its flags.
+        report["search"] = {"metric": item.metric, "size": size, "bytes_per_entity": 8 * size + 10}
+        report["views"] = [_explain(plan, "view", view)]
     else:
         readers = [v for v in plan.views if item.name in (v.entities if kind == "entity" else (v.source,))]
         report["used_by"] = [view.name for view in readers]

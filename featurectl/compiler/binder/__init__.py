@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 from typing import TypeVar
 
+from featurectl.compiler.binder.indexes import bind_index
 from featurectl.compiler.binder.notes import bind_about
 from featurectl.compiler.binder.scope import Faults, Names, check_name
 from featurectl.compiler.binder.services import bind_service
@@ -52,6 +53,7 @@ def compile_project(files: Iterable[File]) -> Compiled:
     sources = bind_all(syntax.Source, "sources", lambda node: bind_source(node, faults))
     views = bind_all(syntax.View, "views", lambda node: bind_view(node, entities, sources, faults))
     services = bind_all(syntax.Service, "services", lambda node: bind_service(node, views, faults))
+    indexes = bind_all(syntax.Index, "indexes", lambda node: bind_index(node, views, faults))
     is_whole = not faults.diagnostics
     tests = bind_all(syntax.Test, "tests", lambda node: bind_test(node, sources, views, services, faults, is_whole))
     if faults.diagnostics:
@@ -62,6 +64,7 @@ def compile_project(files: Iterable[File]) -> Compiled:
         tuple(bound.view for bound in views.sorted()),
         services.sorted(),
         tuple(sorted((one for one in abouts if one != About(one.kind, one.name)), key=astuple)),
+        indexes.sorted(),
     )
     warnings = (slow_row(view, views.declared[view.name]) for view in plan.views)
     return Compiled(plan, tuple(tests.bound.values()), tuple(filter(None, warnings)))

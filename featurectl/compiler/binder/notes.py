@@ -17,7 +17,7 @@ _FORMS = {
 }
 _ON_DECLARATIONS = ("@description", "@owner", "@tags")
 _ON_COLUMNS = ("@description", "@path", "@time", "@id", "@arrived")
-_Node = syntax.Entity | syntax.Source | syntax.View | syntax.Service
+_Node = syntax.Entity | syntax.Source | syntax.View | syntax.Service | syntax.Index
 
 
 def bind_about(node: _Node, faults: Faults) -> About:
@@ -38,6 +38,8 @@ def _members(node: _Node) -> Iterator[tuple[list[str], syntax.Notes, Sequence[st
             yield [feature.name.text + suffix for suffix in suffixes], feature.notes, ["@description"]
     elif isinstance(node, syntax.Service):
         others = [*node.inputs, *(output for output in node.outputs if isinstance(output, syntax.Derived))]
+    elif isinstance(node, syntax.Index):
+        yield from (([], option.notes, []) for option in node.options)
     else:
         columns, others = (node.keys, ()) if isinstance(node, syntax.Entity) else (node.columns, node.computed)
         yield from (([column.name.text], column.notes, _ON_COLUMNS) for column in columns)
@@ -50,7 +52,7 @@ def _read(notes: syntax.Notes, allowed: Sequence[str], faults: Faults) -> dict[s
         with faults:
             name, span = note.name.text, note.name.span
             if name not in _FORMS:
-                raise Fault(span, f"unknown annotation `{name}`", suggest(name, allowed, "annotations"))
+                raise Fault(span, f"unknown annotation `{name}`", suggest(name, allowed or _ON_DECLARATIONS, "annotations"))
             if name not in allowed:
                 place = (
                     "first in its block, right after the `{`" if name in _ON_DECLARATIONS else "after a source's column"
