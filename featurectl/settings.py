@@ -46,6 +46,8 @@ class Settings(BaseSettings):
     online_stores: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,50}$")], str] = Field({}, repr=False)
     online_store: str = ""
     allow_eviction: bool = False
+    collocate_memory: ByteSize = Field(ByteSize(2_000_000_000), ge=1)
+    collocate_seconds: float = Field(1, ge=0.05, le=3_600)
     memory: ByteSize = Field(ByteSize(4_000_000_000), ge=500_000_000)
     kafka_servers: str = ""
     kafka_options: Options = Field({}, repr=False)

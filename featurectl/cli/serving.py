@@ -25,6 +25,10 @@ def serve(
     grpc_port: _Port = 6566,
     http_port: _Port = 6567,
     workers: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="How many processes.")] = 1,
+    collocate: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VIEW", help="Keep this view's rows in each process. Repeat it for more."),
+    ] = None,
     tls_cert: _File = None,
     tls_key: _File = None,
     no_keys: Annotated[bool, typer.Option("--no-keys", help="Ask for no API key, on any address.")] = False,
@@ -49,8 +53,9 @@ def serve(
         raise typer.BadParameter("give `--no-keys` or `--require-keys`, not both")
     demanded: Keys = "never" if no_keys else "always" if require_keys else "once made"
     options = server.Options(
-        host, grpc_port, http_port, workers, tls_cert, tls_key, demanded, metrics_host, metrics_port, connection_seconds
-    )
+        host, grpc_port, http_port, workers, tls_cert, tls_key, demanded, metrics_host, metrics_port,
+        connection_seconds, tuple(collocate or ()),
+    )  # fmt: skip
     log_as_json()
     stop = stop_on_signal()
     if not wait or await_plan(stop):

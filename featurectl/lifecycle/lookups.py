@@ -9,6 +9,7 @@ from featurectl.lifecycle.project import Project
 from featurectl.online.answer import Answer
 from featurectl.online.generations import Generations, lost
 from featurectl.online.lookup import ServiceLookup
+from featurectl.online.replica import Origin
 from featurectl.online.store import OnlineStore
 from featurectl.registry.versions import Applied
 
@@ -38,7 +39,9 @@ class Lookups:
         applied, store = project.registry.recent(), project.online
         while True:
             try:
-                answer = self._lookup(applied, store, chosen)(request, at)
+                lookup, replicas = self._lookup(applied, store, chosen), project.replicas
+                origin = replicas.by_name and Origin(applied.plan, applied.namespace, store)
+                answer = lookup(request, at, replicas.live(origin, lookup.views) if origin else None)
                 answer.plan_version = applied.version
                 return answer
             except StoreError:

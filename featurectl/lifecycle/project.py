@@ -1,13 +1,13 @@
 """One project's registry, logs and online store, each opened when it is first needed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from featurectl.compiler.plan import Plan
-from featurectl.errors import NotFoundError
+from featurectl.errors import NotFoundError, suggest
 from featurectl.online.generations import Generations
 from featurectl.online.mirrors import generations_in
 from featurectl.online.store import MAIN, OnlineStore, open_stores
@@ -18,6 +18,7 @@ from featurectl.workspace import Workspace
 
 if TYPE_CHECKING:
     from featurectl.offline.catalog import Logs
+    from featurectl.online.replica import Replicas
     from featurectl.streaming.stream import Stream
 
 
@@ -35,6 +36,17 @@ class Project:
         from featurectl.offline.catalog import Logs
 
         return Logs(self.workspace)
+
+    @cached_property
+    def replicas(self) -> "Replicas":
+        """The collocated views, which all of this object's lookups read."""
+        from featurectl.online.replica import Origin, Replicas
+
+        def origin() -> Origin:
+            applied = self.registry.recent()
+            return Origin(applied.plan, applied.namespace, self.online)
+
+        return vars(self).setdefault("replicas", Replicas(origin, self.workspace.own_settings))  # type: ignore[no-any-return]
 
     @property
     def stores(self) -> Mapping[str, OnlineStore]:
@@ -83,7 +95,28 @@ class Project:
             raise NotFoundError(f"no plan has been applied in {self.workspace.root}", hint)
         return applied
 
+    def collocate(self, names: Sequence[str]) -> None:
+        """A view that is in the files, but not applied yet, is loaded once it is."""
+        try:
+            for name in names:
+                if name in [view.name for view in self.registry.current().plan.views]:
+                    self.replicas.collocate(name)
+                elif name in (declared := [view.name for view in self.compile().views]):
+                    self.replicas.expect(name).start()
+                else:
+                    raise NotFoundError(
+                        f"there is no view `{name}` to collocate", suggest(str(name), declared, "views")
+                    )
+        except BaseException:
+            self.stop_replicas()
+            raise
+
+    def stop_replicas(self) -> None:
+        if "replicas" in vars(self):
+            self.replicas.close()
+
     def close(self) -> None:
+        self.stop_replicas()
         self.registry.database.close()
         if "logs" in vars(self):
             vars(self).pop("logs").close()

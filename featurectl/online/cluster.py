@@ -8,7 +8,7 @@ one step, then commits the leaders. Every copy bears the number of its claim, wh
 """
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, count
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from zlib import crc32
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from featurectl.online.connections import Command, RedisServer, starting_with
+from featurectl.online.connections import Command, RedisServer, life_of, starting_with
 from featurectl.online.shards import Shards, Split
 from featurectl.online.store import OnlineStore, Writes
 
@@ -105,6 +105,22 @@ class ClusterStore(OnlineStore):
     def rewound(self, keys: Sequence[bytes]) -> list[bytes]:
         return [record.rewound for record in self._records(keys)]
 
+    def read_rewound(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
+        return [*self.rewound(records), *self.read(keys)]
+
+    def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
+        """In two passes, as a key on its way to another shard may be on neither in the first."""
+        seen: set[bytes] = set()
+        for keys in chain(self._tagged(prefix), self._tagged(prefix)):
+            if new := set(keys) - seen:
+                seen |= new
+                yield [key.partition(b"}")[2] for key in new]
+
+    def lives(self, keys: Sequence[bytes]) -> list[int | None]:
+        groups = [crc32(key) % GROUPS for key in keys]
+        jobs = [(self._slots[g], (b"PTTL", self._tags[g] + key)) for g, key in zip(groups, keys, strict=True)]
+        return list(map(life_of, self._shards.run(jobs)))
+
     def remnant(self, key: bytes) -> bytes:
         return max(self._records([key])[0].entries).value
 
@@ -136,12 +152,16 @@ class ClusterStore(OnlineStore):
         is_clean = False
         while not is_clean:
             is_clean = True
-            for keys in chain(*(master.scan(b"{????}" + starting_with(prefix)) for master in self._shards.masters())):
+            for keys in self._tagged(prefix):
                 self._shards.run([(key_slot(key), (b"UNLINK", key)) for key in keys])
                 is_clean = False
 
     def close(self) -> None:
         self._shards.close()
+
+    def _tagged(self, prefix: bytes) -> Iterator[list[bytes]]:
+        for master in self._shards.masters():
+            yield from master.scan(b"{????}" + starting_with(prefix))
 
     def _settled(self, keys: Iterable[bytes], written: Iterable[bytes]) -> dict[bytes, _Record]:
         """Another's claim is given time to end, so that two writers do not keep overtaking each other."""

@@ -125,5 +125,10 @@ def exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
     return [connection.read_response(disable_decoding=True) for _ in commands]
 
 
+def life_of(milliseconds: int) -> int | None:
+    """From a reply to PTTL, to what `OnlineStore.lives` gives."""
+    return None if milliseconds == -1 else max(0, milliseconds + 1) * 1_000
+
+
 def starting_with(prefix: bytes) -> bytes:
     return re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"

@@ -13,6 +13,7 @@ from typing import Any
 
 from featurectl.compiler.plan import View
 from featurectl.errors import StoreError, newer_format
+from featurectl.online import changes
 from featurectl.online.store import MAIN, OnlineStore, Writes
 
 FORMAT = 1
@@ -64,6 +65,10 @@ class Generations:
     def progress_key(self, generation_id: str, partition: int) -> bytes:
         return f"{self._prefix}{generation_id}@{partition}".encode()
 
+    def lanes_key(self, generation_id: str) -> bytes:
+        """Of the record that lists the partitions that have a lane in the change feed."""
+        return f"{self._prefix}{generation_id}@lanes".encode()
+
     def heads(self, views: Sequence[View]) -> list[Head]:
         keys = [self.head_key(view) for view in views]
         return [Head(key, found, parse_head(found)) for key, found in zip(keys, self.store.records(keys), strict=True)]
@@ -100,7 +105,17 @@ class Generations:
             return False
         heads = Writes([a.head.key for a in advances], [record(asdict(a.generation)) for a in advances])
         expected = {self.roster_key: stored} | {advance.head.key: advance.head.stored for advance in advances}
-        return self.store.swap(expected, [*(advance.rows for advance in advances), heads])
+        writes = [*(advance.rows for advance in advances), heads]
+        in_place = {self.progress_key(a.generation.id, changes.LOG_LANE): a for a in advances if a.rows.keys}
+        for (lane, advance), found in zip(in_place.items(), self.store.records(list(in_place)), strict=True):
+            prefix, cursor = self.row_prefix(advance.generation.id), fields_of(found).get("cursor", "")
+            cursor, entry = changes.next_entry(lane, cursor, prefix, advance.rows.keys)
+            expected[lane] = found
+            writes += [entry, Writes([lane], [record({"cursor": cursor})])]
+        has_moved = self.store.swap(expected, writes)
+        for advance in advances:
+            changes.note_write(advance.head.key)
+        return has_moved
 
     def collect(self, views: Collection[View]) -> int:
         """Drops every generation but the current ones of `views`. Returns how many."""

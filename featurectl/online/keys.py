@@ -28,6 +28,28 @@ def combine(columns: Sequence[list[Key]]) -> list[Key]:
     ]
 
 
+def split(keys: list[Key], types: Sequence[Type]) -> list[list[Key]]:
+    """The reverse of `combine`."""
+    if len(types) == 1:
+        return [keys]
+    columns: list[list[Key]] = [[] for _ in types]
+    for key in keys:
+        rest = key
+        for column, type_ in zip(columns, types, strict=True):
+            if isinstance(rest, str):
+                length, _, rest = rest.partition(":")
+                part, rest = rest[: int(length)], rest[int(length) :]
+                column.append(part if type_ == STRING else int(part))
+            else:
+                column.append(None)
+    return columns
+
+
+def stored_keys(spelled: Sequence[bytes], types: Sequence[Type]) -> list[Key]:
+    """The reverse of `row_keys`, once the prefix is gone."""
+    return list(map(bytes.decode, spelled)) if len(types) > 1 or types[0] == STRING else list(map(int, spelled))
+
+
 def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:
     if keys and isinstance(keys[0], int):
         return list(map((prefix + b"%d").__mod__, keys))

@@ -1,6 +1,8 @@
 """The online lookup: one read from the store, then kernels over all the rows at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, count
 from typing import Any
 
@@ -17,8 +19,10 @@ from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.fold import TileReader
 from featurectl.kernels.frames import Frame, frame_of
+from featurectl.kernels.tiles import Tiles
 from featurectl.online.answer import Answer, ViewRows
 from featurectl.online.generations import Generations, lost, parse_head
+from featurectl.online.held import Features, HeldRows, Picked
 from featurectl.online.keys import Key, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged
 
@@ -30,6 +34,7 @@ _REQUEST = "the request"
 class _Reading:
     name: str
     columns: tuple[str, ...]
+    features: tuple[str, ...]
     names: list[str]
     reader: TileReader
 
@@ -47,11 +52,16 @@ class _ViewLookup:
             _Reading(
                 lookup.name,
                 lookup.columns,
+                lookup.features,
                 [f"{lookup.name}.{name}" for name in lookup.features],
                 TileReader(layout, [view.feature(name) for name in lookup.features]),
             )
             for lookup in lookups
         ]
+
+    @cached_property
+    def held(self) -> Features:
+        return Features(self.view, [name for reading in self._readings for name in reading.features])
 
     def distinct_keys(self, request: _Request) -> tuple[list[Key], list[Ints]]:
         """The keys to fetch, and for each reading, which of them each request row wants: -1 if its key is null."""
@@ -64,23 +74,41 @@ class _ViewLookup:
         return list(distinct), [np.fromiter(map(index.__getitem__, keys), np.int64, len(keys)) for keys in readings]
 
     def features(
-        self, request: _Request, wanted: list[Ints], rows: list[bytes], at: int | None, time: int
+        self, request: _Request, wanted: list[Ints], rows: list[bytes] | Picked, at: int | None, time: int
     ) -> tuple[dict[str, pa.Array], ViewRows]:
-        tiles = self._format.unpack(rows)
+        """`rows` are from the store, or from a replica."""
+        found = rows if isinstance(rows, Picked) else self._format.unpack(rows)
+        for reading, indexes in zip(self._readings, wanted, strict=True):
+            if at is not None and len(found.newest):
+                self._check_time(request, reading, np.where(indexes < 0, INT_MIN, found.newest[indexes]), at)
+        features = (
+            self._of_held(found, wanted, time) if isinstance(found, Picked) else self._of_tiles(found, wanted, time)
+        )
+        names = (reading.name for reading in self._readings)
+
+        def events(indexes: Ints) -> dict[str, pa.Array]:
+            tiles = found.tiles if isinstance(found, Picked) else found
+            return dict(zip((c.name for c in self._counters), self._counter.read(tiles, indexes, time), strict=True))
+
+        return features, ViewRows(self.view.name, found.newest, dict(zip(names, wanted, strict=True)), events)
+
+    def _of_tiles(self, tiles: Tiles, wanted: list[Ints], time: int) -> dict[str, pa.Array]:
         features: dict[str, pa.Array] = {}
         for reading, indexes in zip(self._readings, wanted, strict=True):
-            if at is not None and rows:
-                self._check_time(request, reading, np.where(indexes < 0, INT_MIN, tiles.newest[indexes]), at)
             try:
                 features.update(zip(reading.names, reading.reader.read(tiles, indexes, time), strict=True))
             except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
                 raise damaged(self.view.name) from None
-        names = (reading.name for reading in self._readings)
+        return features
 
-        def events(indexes: Ints) -> dict[str, pa.Array]:
-            return dict(zip((c.name for c in self._counters), self._counter.read(tiles, indexes, time), strict=True))
-
-        return features, ViewRows(self.view.name, tiles.newest, dict(zip(names, wanted, strict=True)), events)
+    def _of_held(self, picked: Picked, wanted: list[Ints], time: int) -> dict[str, pa.Array]:
+        features, distinct = {}, self.held.read(picked, time)
+        for reading, indexes in zip(self._readings, wanted, strict=True):
+            arrays = [distinct[name] for name in reading.features]
+            if arrays and (len(wanted) > 1 or len(indexes) != len(picked.newest)):
+                arrays = pa.record_batch(arrays, reading.names).take(pa.array(indexes, mask=indexes < 0)).columns
+            features.update(zip(reading.names, arrays, strict=True))
+        return features
 
     def _check_time(self, request: _Request, reading: _Reading, newest: Ints, at: int) -> None:
         row = int(newest.argmax())
@@ -112,19 +140,31 @@ class ServiceLookup:
         self._current: tuple[list[bytes], list[bytes]] = ([], [])
         """The heads as last seen, and the row prefixes that they name."""
 
-    def __call__(self, request: Any, at: int | None) -> Answer:
+    @property
+    def views(self) -> list[View]:
+        return [lookup.view for lookup in self._views]
+
+    def __call__(self, request: Any, at: int | None, held: Mapping[str, HeldRows] | None = None) -> Answer:
+        """`held` has, by name, the views that are to be read from replicas."""
         frame, service = frame_of(request, _REQUEST, self._request), self.service
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
         inputs = {column.name: _input_column(column, frame) for column in service.inputs}
         requests = [view.distinct_keys(keys) for view in self._views]
-        rows = self._fetch([distinct for distinct, _ in requests])
+        picked = {
+            view: held[view.view.name].pick(distinct, view.held)
+            for view, (distinct, _) in zip(self._views, requests, strict=True)
+            if held and view.view.name in held
+        }
+        asked = [[] if view in picked else distinct for view, (distinct, _) in zip(self._views, requests, strict=True)]
+        rows = [] if picked and len(picked) == len(asked) else self._fetch(asked)
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
         clock = times.now()
         time = clock if at is None else at
         features: dict[str, pa.Array] = {}
         start, views = 0, []
-        for view, (distinct, wanted) in zip(self._views, requests, strict=True):
-            found, fetched = view.features(keys, wanted, rows[start : start + len(distinct)], at, time)
+        for view, distinct, (_, wanted) in zip(self._views, asked, requests, strict=True):
+            its_rows = picked.get(view) or rows[start : start + len(distinct)]
+            found, fetched = view.features(keys, wanted, its_rows, at, time)
             features |= found
             views.append(fetched)
             start += len(distinct)

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
-from featurectl.online.connections import Command, RedisServer, exchange, starting_with
+from featurectl.online.connections import Command, RedisServer, exchange, life_of, starting_with
 from featurectl.online.store import OnlineStore, Writes
 from featurectl.settings import check_url
 
@@ -42,6 +42,15 @@ class RedisStore(OnlineStore):
     def rewound(self, keys: Sequence[bytes]) -> list[bytes]:
         return self._store.rewound(keys)
 
+    def read_rewound(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
+        return self._store.read_rewound(records, keys)
+
+    def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
+        return self._store.scan(prefix)
+
+    def lives(self, keys: Sequence[bytes]) -> list[int | None]:
+        return self._store.lives(keys) if keys else []
+
     def remnant(self, key: bytes) -> bytes:
         return self._store.remnant(key)
 
@@ -68,6 +77,12 @@ class _OneServer(OnlineStore):
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
         return [value or b"" for value in self._server.ask((b"MGET", *keys))[0]] if keys else []
 
+    def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
+        return self._server.scan(starting_with(prefix))
+
+    def lives(self, keys: Sequence[bytes]) -> list[int | None]:
+        return list(map(life_of, self._server.ask(*((b"PTTL", key) for key in keys))))
+
     def write(self, writes: Writes) -> None:
         for commands in _commands(writes):
             self._server.ask(*commands)
@@ -91,7 +106,7 @@ class _OneServer(OnlineStore):
         return self._server.lend(attempt)
 
     def drop(self, prefix: bytes) -> None:
-        for keys in self._server.scan(starting_with(prefix)):
+        for keys in self.scan(prefix):
             self._server.ask((b"UNLINK", *keys))
 
     def close(self) -> None:

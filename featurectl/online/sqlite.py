@@ -55,9 +55,18 @@ class SqliteStore(OnlineStore):
             return True
 
     def drop(self, prefix: bytes) -> None:
-        following = prefix[:-1] + bytes([prefix[-1] + 1])
         with self._transaction("IMMEDIATE") as connection:
-            connection.execute("DELETE FROM online_rows WHERE key >= ? AND key < ?", (prefix, following))
+            connection.execute("DELETE FROM online_rows WHERE key >= ? AND key < ?", (prefix, _following(prefix)))
+
+    def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
+        query, start = "SELECT key FROM online_rows WHERE key >= ? AND key < ? ORDER BY key LIMIT ?", prefix
+        while True:
+            with self._transaction("DEFERRED") as connection:
+                keys = [key for (key,) in connection.execute(query, (start, _following(prefix), _KEYS_PER_QUERY))]
+            if not keys:
+                return
+            yield keys
+            start = keys[-1] + b"\0"
 
     def scrub(self) -> str | None:
         try:
@@ -70,6 +79,10 @@ class SqliteStore(OnlineStore):
 
     def close(self) -> None:
         self._connections.close()
+
+
+def _following(prefix: bytes) -> bytes:
+    return prefix[:-1] + bytes([prefix[-1] + 1])
 
 
 def _read(connection: sqlite3.Connection, keys: Sequence[bytes]) -> list[bytes]:

@@ -1,7 +1,7 @@
 """What an online store must do. It holds bytes under keys, and knows nothing of views or tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +40,18 @@ class OnlineStore(ABC):
     def read_under(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
         """The records, as they stood when the rows were read or later, and then the rows."""
         return self.read([*records, *keys])
+
+    def read_rewound(self, records: Sequence[bytes], keys: Sequence[bytes]) -> list[bytes]:
+        """The records as `rewound` has them, and then rows that are at least as new."""
+        return self.read([*records, *keys])
+
+    @abstractmethod
+    def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
+        """The keys of rows that start with `prefix`, some at a time. One may repeat, or be missed if it is new."""
+
+    def lives(self, keys: Sequence[bytes]) -> list[int | None]:
+        """The microseconds that each row has left: 0 if it is gone, and None if it will not expire."""
+        return [None if row else 0 for row in self.read(keys)]
 
     def remnant(self, key: bytes) -> bytes:
         """What a missing record was, if the store has lost only some of its data."""

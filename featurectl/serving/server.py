@@ -38,12 +38,14 @@ class Options:
     metrics_host: str
     metrics_port: int | None
     connection_seconds: int | None
+    collocate: tuple[str, ...] = ()
 
 
 def serve(root: Path, options: Options, announce: Callable[[str, str], None], stop: threading.Event) -> None:
     """`announce` is given the gRPC address and the HTTP URL once every worker is ready."""
     project, host = Project(root), listening.resolve(options.host)
-    project.applied()
+    plan = project.applied().plan
+    collocated = [plan.view(name).name for name in options.collocate]
     is_open = options.keys == "once made" and not ApiKeys(project.registry.database).by_digest()
     if is_open and not listening.is_loopback(host):
         hint = "make a key with `featurectl keys add`, or pass `--no-keys` to let them"
@@ -66,7 +68,7 @@ def serve(root: Path, options: Options, announce: Callable[[str, str], None], st
             open_endpoint(options.metrics_host, options.metrics_port, summed(shared))
         port = grpc_socket.getsockname()[1]
         where = Listening(project.workspace.root, shared, host, port, tls, options.keys, options.connection_seconds)
-        workers = [_Worker(where, http_socket) for _ in range(options.workers)]
+        workers = [_Worker(where, http_socket, collocated, True) for _ in range(options.workers)]
         try:
             if all(worker.await_ready(stop) for worker in workers):
                 url = f"http{'s' * bool(tls)}://{address_of(host, http_socket.getsockname()[1])}"
@@ -85,11 +87,11 @@ def serve(root: Path, options: Options, announce: Callable[[str, str], None], st
 
 
 class _Worker:
-    def __init__(self, where: Listening, http_socket: socket.socket) -> None:
+    def __init__(self, where: Listening, http_socket: socket.socket, collocated: list[str], is_first: bool) -> None:
         context = multiprocessing.get_context("spawn")
-        self._arguments = where, http_socket
+        self._arguments = where, http_socket, collocated
         self._ready, theirs = context.Pipe(duplex=False)
-        self.process = context.Process(target=_main, args=(*self._arguments, theirs))
+        self.process = context.Process(target=_main, args=(*self._arguments, is_first, theirs))
         # It inherits this, because the terminal sends these to all, and they are the parent's to act on.
         resource_tracker.ensure_running()
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
@@ -115,16 +117,16 @@ class _Worker:
 
         logger.error("worker %s ended with status %s, and is replaced", self.process.pid, self.process.exitcode)
         mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
-        return _Worker(*self._arguments)
+        return _Worker(*self._arguments, False)
 
 
-def _main(where: Listening, http_socket: socket.socket, ready: Any) -> None:
+def _main(where: Listening, http_socket: socket.socket, collocated: list[str], is_first: bool, ready: Any) -> None:
     log_as_json()
     import uvloop
 
     from featurectl.serving.worker import work
 
     try:
-        uvloop.run(work(where, http_socket, ready))
+        uvloop.run(work(where, http_socket, collocated, is_first, ready))
     except FeaturectlError as error:
         ready.send(error)

@@ -25,11 +25,17 @@ class _Http(uvicorn.Server):
         yield
 
 
-async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> None:
+async def work(
+    listening: Listening, http_socket: socket.socket, collocated: list[str], is_first: bool, ready: Any
+) -> None:
     """It listens only once its kernels and models are warm. On SIGTERM it finishes the requests that it has."""
     parent, stop = os.getppid(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     desk, tls = Desk(listening.root, listening.shared, listening.keys), listening.tls
+    for name in collocated:
+        # One that replaces a dead worker must serve at once, even if a view has outgrown its budget or left the plan.
+        replica = desk.project.replicas.collocate(name) if is_first else desk.project.replicas.expect(name)
+        replica.start()
     server, health = grpc_server(desk, listening.connection_seconds)
     address = address_of(listening.host, listening.grpc_port)
     if tls:
@@ -66,3 +72,4 @@ async def work(listening: Listening, http_socket: socket.socket, ready: Any) -> 
     await health.enter_graceful_shutdown()
     await asyncio.gather(server.stop(DRAIN_SECONDS), serving)
     desk.close()
+    desk.project.stop_replicas()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
@@ -18,16 +19,25 @@ if TYPE_CHECKING:
     from featurectl.inference_hooks.models import Models
     from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
     from featurectl.lifecycle.lookups import Lookups
+    from featurectl.online.replica import Collocated
 
 PathLike = str | os.PathLike[str]
 Time = datetime | str
 
 
 class Base:
-    def __init__(self, path: PathLike = ".") -> None:
+    def __init__(self, path: PathLike = ".", *, collocate: Iterable[str] = ()) -> None:
+        """The views in `collocate` are loaded now, or once they are applied, and kept current in this process."""
         self._project = Project(Path(path))
         self._starting = threading.Lock()
         self._started: dict[int, tuple[FeatureLog, Models]] = {}
+        # A replica's thread holds on to the project, and so to its memory.
+        weakref.finalize(self, self._project.stop_replicas)
+        self._project.collocate(words(collocate or ()))
+
+    def collocated(self) -> dict[str, Collocated]:
+        """Each collocated view's staleness and size, and whether lookups are reading it."""
+        return {name: replica.status() for name, replica in self._project.replicas.by_name.items()}
 
     @cached_property
     def _lookups(self) -> Lookups:

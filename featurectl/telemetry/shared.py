@@ -5,6 +5,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from featurectl.telemetry.collocation import staleness
 from featurectl.telemetry.models import wanted_replicas
 
 
@@ -14,7 +15,7 @@ class _Summed:
 
     def collect(self) -> list[Metric]:
         families = list(self._files.collect())  # type: ignore[no-untyped-call]
-        return [*families, wanted_replicas(families)]
+        return [*families, wanted_replicas(families), staleness(families)]
 
 
 def summed(folder: Path | None = None) -> CollectorRegistry:

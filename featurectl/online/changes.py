@@ -1,0 +1,60 @@
+"""The change feed: which rows each write to a generation has changed, for replicas to read again.
+
+A generation has a *lane* for each partition of its stream, and one for `materialize` and `push`. A lane is a ring of
+entries, one for each batch, and a record with the *cursor* of the last. All change in the swap that changes the rows.
+Each entry names the cursor before it, so a reader notices one that is overwritten or expired, and a store that has
+gone back in time.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+from featurectl.compiler.times import MINUTE
+from featurectl.online.store import Writes
+
+LOG_LANE = -1
+RING = 128
+_FORMAT = b"1"
+_LIFE, _MOST_BYTES = 10 * MINUTE, 2 << 20
+# Neither is ever a byte of UTF-8.
+_BEFORE_KEY, _TOO_MANY = b"\xff", b"\xfe"
+
+written_at: dict[bytes, float] = {}
+"""By head, when this process last moved it. A replica that has not looked since then is not read."""
+
+
+def note_write(head_key: bytes) -> None:
+    written_at[head_key] = time.monotonic()
+
+
+def number_of(cursor: str) -> int:
+    """A lane with no entry has an empty cursor."""
+    return int(cursor.partition("-")[0] or 0)
+
+
+def entry_key(lane_key: bytes, number: int) -> bytes:
+    return b"%s#%d" % (lane_key, number % RING)
+
+
+def next_entry(lane_key: bytes, cursor: str, prefix: bytes, keys: Sequence[bytes]) -> tuple[str, Writes]:
+    """The cursor that follows, and the entry that says that these rows, all under `prefix`, have changed."""
+    number = number_of(cursor) + 1
+    following = f"{number}-{secrets.token_hex(4)}"
+    listed = _BEFORE_KEY.join([b"", *keys]).replace(_BEFORE_KEY + prefix, _BEFORE_KEY)
+    entry = b" ".join(
+        [_FORMAT, cursor.encode(), following.encode(), _TOO_MANY if len(listed) > _MOST_BYTES else listed]
+    )
+    return following, Writes([entry_key(lane_key, number)], [entry], _LIFE)
+
+
+def changed_keys(entries: Sequence[bytes], start: str, end: str) -> list[bytes] | None:
+    """Without their prefix. None unless the entries lead from one cursor to the other, and list all their rows."""
+    cursor, keys = start.encode(), []
+    for entry in entries:
+        fields = entry.split(b" ", 3)
+        if len(fields) < 4 or fields[:2] != [_FORMAT, cursor] or fields[3] == _TOO_MANY:
+            return None
+        cursor = fields[2]
+        keys += fields[3].split(_BEFORE_KEY)[1:]
+    return keys if cursor == end.encode() else None

@@ -1,0 +1,78 @@
+"""Reads one generation's rows, and then its change feed."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from featurectl.compiler.plan import View
+from featurectl.online import changes
+from featurectl.online.generations import Generations, fields_of, lost, parse_head
+
+_THOROUGH_SECONDS = 0.5
+
+
+class GapError(Exception):
+    """The feed cannot say what has changed, so every row must be read again."""
+
+
+class Tail:
+    """It starts at the feed's end. Keys are given and taken without their prefix."""
+
+    def __init__(self, generations: Generations, view: View) -> None:
+        self.store, self.head_key = generations.store, generations.head_key(view)
+        generation = generations.heads([view])[0].generation
+        if generation is None:
+            raise lost(view.name, self.store)
+        self.generation, self._generations = generation.id, generations
+        self._prefix, self._lanes_key = generations.row_prefix(generation.id), generations.lanes_key(generation.id)
+        self._lane_keys: list[bytes] = []
+        self._thorough_at = 0.0
+        self._cursors: dict[bytes, str] = {}
+        self._cursors = self._ends()
+
+    def scan(self) -> Iterator[list[bytes]]:
+        for keys in self.store.scan(self._prefix):
+            yield [key[len(self._prefix) :] for key in keys]
+
+    def rows(self, keys: Sequence[bytes]) -> list[bytes]:
+        head, *rows = self.store.read_under([self.head_key], list(map(self._prefix.__add__, keys)))
+        self._check(head)
+        return rows
+
+    def lives(self, keys: Sequence[bytes]) -> list[int | None]:
+        return self.store.lives(list(map(self._prefix.__add__, keys)))
+
+    def changed(self) -> list[bytes]:
+        """Since the last call that succeeded."""
+        ends, keys = self._ends(), []
+        for lane in ends.keys() | self._cursors.keys():
+            start, end = self._cursors.get(lane, ""), ends.get(lane, "")
+            if start != end:
+                numbers = range(changes.number_of(start) + 1, changes.number_of(end) + 1)[: changes.RING]
+                found = changes.changed_keys(self.store.read([changes.entry_key(lane, n) for n in numbers]), start, end)
+                if found is None:
+                    raise GapError
+                keys += found
+        self._cursors = ends
+        return keys
+
+    def _ends(self) -> dict[bytes, str]:
+        while True:
+            wanted = [self.head_key, self._lanes_key, *self._lane_keys]
+            # On a cluster the quick read asks one shard, and so does not notice that another has lost its data.
+            if time.monotonic() > self._thorough_at:
+                found, self._thorough_at = self.store.records(wanted), time.monotonic() + _THOROUGH_SECONDS
+            else:
+                found = self.store.read_under(wanted, [])
+            self._check(found[0])
+            lanes = [changes.LOG_LANE, *fields_of(found[1]).get("lanes", ())]
+            known, self._lane_keys = (
+                self._lane_keys,
+                [self._generations.progress_key(self.generation, n) for n in lanes],
+            )
+            if known == self._lane_keys:
+                return {key: fields_of(value).get("cursor", "") for key, value in zip(known, found[2:], strict=True)}
+
+    def _check(self, head: bytes) -> None:
+        generation = parse_head(head)
+        if generation is None or generation.id != self.generation:
+            raise GapError
