@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import hot_key, join, models, online, ray_engine, serve, skew, stream
+from benchmarks import collocated, hot_key, join, models, online, ray_engine, serve, skew, stream
 
 BENCHMARKS = {
     "join": join.against_polars,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "hot-key": hot_key.as_it_grows,
     "ray": ray_engine.against_local,
     "online": online.against_feast,
+    "collocated": collocated.against_redis_and_feast,
     "serve": serve.against_feast,
     "stream": stream.against_feast,
     "models": models.against_direct_calls,

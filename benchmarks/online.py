@@ -95,6 +95,20 @@ def materialize(ours, theirs, url):
     print(f"  Feast, from finished values     {their_rate:9,.0f} entities/s   {ratio:.1f}x ({verdict(ratio, 8)})")
 
 
+def in_turns(calls, requests):
+    """Each one's milliseconds. In alternating rounds, so that all see the same weather on a shared machine."""
+    times, share = [[] for _ in calls], len(requests) // 10
+    for start in range(0, len(requests), share):
+        for call, taken in zip(calls, times, strict=True):
+            call({"user_id": list(requests[0])})
+            taken += [timed(call, {"user_id": list(keys)})[0] * 1e3 for keys in requests[start : start + share]]
+    return times
+
+
+def percentiles(taken):
+    return f"{np.median(taken):8.3f} / {np.percentile(taken, 99):7.3f} ms"
+
+
 def lookups(title, ours, theirs, entities, has_targets):
     service, random = theirs.get_feature_service("s"), np.random.default_rng(2)
     calls = (
@@ -104,15 +118,8 @@ def lookups(title, ours, theirs, entities, has_targets):
     print(f"\n{title}\n  entities   featurectl p50 / p99      Feast p50 / p99")
     for size, (count, target) in LOOKUPS.items():
         requests = [random.choice(entities, size, replace=False).tolist() for _ in range(count)]
-        times = ([], [])
-        # In alternating rounds, so that both see the same weather on a shared machine.
-        for start in range(0, count, count // 10):
-            for call, taken in zip(calls, times, strict=True):
-                call({"user_id": list(requests[0])})
-                taken += [
-                    timed(call, {"user_id": list(keys)})[0] * 1e3 for keys in requests[start : start + count // 10]
-                ]
-        cells = [f"{np.median(taken):8.3f} / {np.percentile(taken, 99):7.3f} ms" for taken in times]
+        times = in_turns(calls, requests)
+        cells = list(map(percentiles, times))
         ratio = median(times[1]) / median(times[0])
         print(
             f"  {size:8,}  {cells[0]} {cells[1]}   {ratio:.1f}x"

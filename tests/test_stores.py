@@ -59,6 +59,20 @@ def test_drop_takes_its_prefix_literally(store):
     assert store.read(keys) == [b"", b"", b"1", b"1"]
 
 
+def test_a_scan_finds_every_key_under_its_prefix(store):
+    keys = [b"p*[a]:", *(b"p*[a]:}%d" % number for number in range(10_050))]
+    store.write(Writes([*keys, b"pxa:1", b"p*[a];"], [b"1"] * (len(keys) + 2)))
+    assert {key for some in store.scan(b"p*[a]:") for key in some} == set(keys)
+
+
+def test_it_tells_how_long_rows_have_left(store):
+    store.swap({b"r": b""}, [Writes([b"kept", b"r"], [b"1", b"2"]), Writes([b"brief"], [b"3"], 10**9)])
+    kept, brief, gone = store.lives([b"kept", b"brief", b"gone"])
+    assert (kept, gone) == (None, 0)
+    assert brief is None if store.name.endswith(".db") else 10**8 < brief <= 10**9 + 1_000
+    assert store.read_rewound([b"r"], [b"brief", b"gone"]) == [b"2", b"3", b""]
+
+
 def test_a_redis_that_can_evict_is_refused_unless_allowed(tmp_path):
     with redis_server("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru") as url:
         with pytest.raises(StoreError, match="can evict keys"):

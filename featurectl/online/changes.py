@@ -1,7 +1,8 @@
 """The change feed: which rows each write to a generation has changed, for replicas to read again.
 
-A generation has a *lane* for each partition of its stream, and one for `materialize` and `push`. A lane is a ring of
-entries, one for each batch, and a record with the *cursor* of the last. All change in the swap that changes the rows.
+A generation has a feed from when the first replica opens it. Every swap of its rows expects the record that says so.
+The feed has a *lane* for each partition of the stream, and one for `materialize` and `push`. A lane is a ring of
+entries, one for each batch, and a record with the *cursor* of the last. Both change in the swap that changes the rows.
 Each entry names the cursor before it, so a reader notices one that is overwritten or expired, and a store that has
 gone back in time.
 """

@@ -39,43 +39,40 @@ class Feed:
 
     def progress(self, partitions: Iterable[int]) -> dict[int, Progress] | None:
         """None if the generation has been retired, or the store has lost it."""
-        return self._read(list(partitions), [])[0]
+        wanted = list(partitions)
+        return self._progress(self._records(wanted, [])[0], wanted)
 
     def merge(self, keys: Sequence[Key], tiles: Tiles, start: Mapping[int, int], end: Mapping[int, int]) -> bool:
         """Takes each partition from offset `start` to `end`. Changes nothing, and is False, if one is elsewhere."""
-        prefix = self._generations.row_prefix(self._generation)
+        generations, lanes_key = self._generations, self._generations.lanes_key(self._generation)
+        prefix = generations.row_prefix(self._generation)
         stored_keys = row_keys(prefix, keys)
-        progress, guards, rows = self._read(list(end), stored_keys)
+        guards, rows = self._records(list(end), stored_keys)
+        progress = self._progress(guards, list(end))
         if progress is None or any(progress[partition].offset != start[partition] for partition in end):
             return False
-        clock, lane = times.now(), min(end)
-        merged = Writes(stored_keys, self._format.merge(rows, self._format.pack(tiles), clock), self._expiry)
-        cursors = {partition: made.cursor for partition, made in progress.items()}
-        if not cursors[lane] and not self._open_lane(lane):
-            return False
-        lane_key = self._generations.progress_key(self._generation, lane)
-        cursors[lane], entry = changes.next_entry(lane_key, cursors[lane], prefix, stored_keys)
-        moved = Writes(list(guards)[1:], [record(asdict(Progress(end[p], clock, cursors[p]))) for p in end])
-        return self._generations.store.swap(guards, [merged, entry, moved])
+        clock, cursors = times.now(), {partition: made.cursor for partition, made in progress.items()}
+        writes = [Writes(stored_keys, self._format.merge(rows, self._format.pack(tiles), clock), self._expiry)]
+        if lanes := fields_of(guards[lanes_key]):
+            lane = min(end)
+            cursors[lane], entry = changes.next_entry(self._key(lane), cursors[lane], prefix, stored_keys)
+            writes.append(entry)
+            if lane not in lanes["partitions"]:
+                writes.append(Writes([lanes_key], [record(lanes | {"partitions": [*lanes["partitions"], lane]})]))
+        moved = [record(asdict(Progress(offset, clock, cursors[partition]))) for partition, offset in end.items()]
+        return generations.store.swap(guards, [*writes, Writes(list(map(self._key, end)), moved)])
 
-    def _open_lane(self, lane: int) -> bool:
-        """Tells replicas of it, before its first entry. False if the generation has been retired."""
-        store, keys = (
-            self._generations.store,
-            [self._generations.roster_key, self._generations.lanes_key(self._generation)],
-        )
-        while parse_roster((found := store.rewound(keys))[0]).get(self._generation):
-            lanes = record({"lanes": sorted({lane, *fields_of(found[1]).get("lanes", ())})})
-            if store.swap(dict(zip(keys, found, strict=True)), [Writes(keys[1:], [lanes])]):
-                return True
-        return False
+    def _key(self, partition: int) -> bytes:
+        return self._generations.progress_key(self._generation, partition)
 
-    def _read(
-        self, partitions: list[int], rows: list[bytes]
-    ) -> tuple[dict[int, Progress] | None, dict[bytes, bytes], list[bytes]]:
+    def _records(self, partitions: list[int], rows: list[bytes]) -> tuple[dict[bytes, bytes], list[bytes]]:
+        """With those rows, in one round trip where the store can."""
         generations = self._generations
-        keys = [generations.roster_key, *(generations.progress_key(self._generation, p) for p in partitions)]
+        keys = [generations.roster_key, generations.lanes_key(self._generation), *map(self._key, partitions)]
         values = generations.store.read_rewound(keys, rows)
-        progress = {p: Progress(**fields_of(value)) for p, value in zip(partitions, values[1:], strict=False)}
-        enrolled = parse_roster(values[0]).get(self._generation)
-        return progress if enrolled else None, dict(zip(keys, values, strict=False)), values[len(keys) :]
+        return dict(zip(keys, values, strict=False)), values[len(keys) :]
+
+    def _progress(self, records: Mapping[bytes, bytes], partitions: list[int]) -> dict[int, Progress] | None:
+        if not parse_roster(records[self._generations.roster_key]).get(self._generation):
+            return None
+        return {partition: Progress(**fields_of(records[self._key(partition)])) for partition in partitions}

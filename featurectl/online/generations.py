@@ -9,6 +9,7 @@ import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from featurectl.compiler.plan import View
@@ -66,7 +67,7 @@ class Generations:
         return f"{self._prefix}{generation_id}@{partition}".encode()
 
     def lanes_key(self, generation_id: str) -> bytes:
-        """Of the record that lists the partitions that have a lane in the change feed."""
+        """Of the record that opens its change feed, and lists the partitions that have a lane in it."""
         return f"{self._prefix}{generation_id}@lanes".encode()
 
     def heads(self, views: Sequence[View]) -> list[Head]:
@@ -106,16 +107,23 @@ class Generations:
         heads = Writes([a.head.key for a in advances], [record(asdict(a.generation)) for a in advances])
         expected = {self.roster_key: stored} | {advance.head.key: advance.head.stored for advance in advances}
         writes = [*(advance.rows for advance in advances), heads]
-        in_place = {self.progress_key(a.generation.id, changes.LOG_LANE): a for a in advances if a.rows.keys}
-        for (lane, advance), found in zip(in_place.items(), self.store.records(list(in_place)), strict=True):
-            prefix, cursor = self.row_prefix(advance.generation.id), fields_of(found).get("cursor", "")
-            cursor, entry = changes.next_entry(lane, cursor, prefix, advance.rows.keys)
-            expected[lane] = found
-            writes += [entry, Writes([lane], [record({"cursor": cursor})])]
-        has_moved = self.store.swap(expected, writes)
-        for advance in advances:
-            changes.note_write(advance.head.key)
-        return has_moved
+        in_place = [advance for advance in advances if advance.rows.keys]
+        feeds = [
+            (self.lanes_key(a.generation.id), self.progress_key(a.generation.id, changes.LOG_LANE)) for a in in_place
+        ]
+        keys = list(chain.from_iterable(feeds))
+        found = dict(zip(keys, self.store.records(keys), strict=True))
+        for advance, (lanes, lane) in zip(in_place, feeds, strict=True):
+            if found[lanes]:
+                prefix, cursor = self.row_prefix(advance.generation.id), fields_of(found[lane]).get("cursor", "")
+                cursor, entry = changes.next_entry(lane, cursor, prefix, advance.rows.keys)
+                writes += [entry, Writes([lane], [record({"cursor": cursor})])]
+        if self.store.swap(expected | found, writes):
+            for advance in advances:
+                changes.note_write(advance.head.key)
+            return True
+        # A replica that has just opened a feed is no rival.
+        return self.store.records(keys) != list(found.values()) and self.advance(advances)
 
     def collect(self, views: Collection[View]) -> int:
         """Drops every generation but the current ones of `views`. Returns how many."""

@@ -102,7 +102,7 @@ class _ViewLookup:
         return features
 
     def _of_held(self, picked: Picked, wanted: list[Ints], time: int) -> dict[str, pa.Array]:
-        features, distinct = {}, self.held.read(picked, time)
+        features, distinct = dict[str, pa.Array](), self.held.read(picked, time)
         for reading, indexes in zip(self._readings, wanted, strict=True):
             arrays = [distinct[name] for name in reading.features]
             if arrays and (len(wanted) > 1 or len(indexes) != len(picked.newest)):

@@ -1,11 +1,13 @@
 """Reads one generation's rows, and then its change feed."""
 
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 
 from featurectl.compiler.plan import View
 from featurectl.online import changes
-from featurectl.online.generations import Generations, fields_of, lost, parse_head
+from featurectl.online.generations import Generations, fields_of, lost, parse_head, record
+from featurectl.online.store import Writes
 
 _THOROUGH_SECONDS = 0.5
 
@@ -19,14 +21,15 @@ class Tail:
 
     def __init__(self, generations: Generations, view: View) -> None:
         self.store, self.head_key = generations.store, generations.head_key(view)
-        generation = generations.heads([view])[0].generation
+        [head] = generations.heads([view])
+        generation = head.generation
         if generation is None:
             raise lost(view.name, self.store)
         self.generation, self._generations = generation.id, generations
         self._prefix, self._lanes_key = generations.row_prefix(generation.id), generations.lanes_key(generation.id)
         self._lane_keys: list[bytes] = []
         self._thorough_at = 0.0
-        self._cursors: dict[bytes, str] = {}
+        self._opening = self._open(head.stored)
         self._cursors = self._ends()
 
     def scan(self) -> Iterator[list[bytes]]:
@@ -55,6 +58,17 @@ class Tail:
         self._cursors = ends
         return keys
 
+    def _open(self, head: bytes) -> str:
+        """Writers keep a feed only from when it is asked for. Returns what tells this opening of it from any other."""
+        [stored] = self.store.records([self._lanes_key])
+        if lanes := fields_of(stored):
+            return str(lanes["opening"])
+        opening = secrets.token_hex(4)
+        opened = Writes([self._lanes_key], [record({"opening": opening, "partitions": []})])
+        if not self.store.swap({self.head_key: head, self._lanes_key: stored}, [opened]):
+            raise GapError
+        return opening
+
     def _ends(self) -> dict[bytes, str]:
         while True:
             wanted = [self.head_key, self._lanes_key, *self._lane_keys]
@@ -64,7 +78,10 @@ class Tail:
             else:
                 found = self.store.read_under(wanted, [])
             self._check(found[0])
-            lanes = [changes.LOG_LANE, *fields_of(found[1]).get("lanes", ())]
+            opened = fields_of(found[1])
+            if opened.get("opening") != self._opening:
+                raise GapError
+            lanes = [changes.LOG_LANE, *opened["partitions"]]
             known, self._lane_keys = (
                 self._lane_keys,
                 [self._generations.progress_key(self.generation, n) for n in lanes],
