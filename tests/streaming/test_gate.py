@@ -1,6 +1,7 @@
 """The Kafka gate and the archiver put each event in the log once. These sources have no views, so no jobs."""
 
 import json
+import threading
 import time
 import uuid
 
@@ -11,6 +12,7 @@ from featurectl.offline import intake
 from featurectl.offline.log import Range
 from featurectl.streaming import catchup
 from featurectl.streaming.archive import archive
+from featurectl.streaming.kafka import cluster
 from featurectl.streaming.kafka.cluster import send
 from featurectl.streaming.messages.events import as_text, log_messages
 from featurectl.streaming.workers import duplicates
@@ -58,6 +60,28 @@ def test_a_new_gate_knows_the_events_that_are_not_archived_yet(streaming):
             gated(live)
     live.start("archiver")
     eventually(lambda: sorted(column(live, "x")), [1, 10, 20, 100, 200])
+
+
+def test_a_gate_starts_afresh_when_a_commit_never_returns(streaming, monkeypatch):
+    hung, release = threading.Event(), threading.Event()
+
+    class HangsOnce(cluster.Producer):
+        def send_offsets_to_transaction(self, *args):
+            if not hung.is_set():
+                hung.set()
+                release.wait()
+            super().send_offsets_to_transaction(*args)
+
+    monkeypatch.setattr(cluster, "Producer", HangsOnce)
+    monkeypatch.setattr("featurectl.streaming.kafka.member.TIMEOUT", 2)
+    live = streaming("gate", "archiver")
+    live.apply(STREAMED)
+    live.send(message("a", 1, 1))
+    eventually(live.logged, 1)
+    assert hung.is_set()
+    release.set()
+    live.send(message("a", 2, 2))
+    eventually(lambda: column(live, "x"), [1, 2])
 
 
 def test_an_event_that_races_its_twin_in_a_file_is_logged_once(streaming, monkeypatch):

@@ -63,7 +63,9 @@ class Kafka:
 
     def transactional_producer(self, name: str, seconds: int = TIMEOUT) -> Any:
         """Taking the name aborts whatever its last holder left open."""
-        producer = self.producer(transactional_id=name, transaction_timeout_ms=seconds * 1_000)
+        # Starting over from the bootstrap servers leaves librdkafka waiting for a coordinator that it has let go of.
+        options = {"transaction_timeout_ms": seconds * 1_000, "metadata_recovery_strategy": "none"}
+        producer = self.producer(transactional_id=name, **options)
         producer.init_transactions(3 * TIMEOUT)
         return producer
 

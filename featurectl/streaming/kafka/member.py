@@ -1,8 +1,10 @@
 """One member of a consumer group, which reads in batches."""
 
+import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from itertools import accumulate
 from typing import Any
 
@@ -73,9 +75,31 @@ class Member:
                 raise KafkaException(partition.error)
         return {(p.topic, p.partition): p.offset for p in found if p.offset >= 0}
 
+    def commit(self, producer: Any, offsets: Mapping[Place, int]) -> None:
+        """Commits the producer's transaction, and these offsets with it.
+
+        While the group's coordinator is away, librdkafka can ignore its timeout and wait for good (its issue 5456).
+        So a thread makes that call, and is left behind once the broker will have aborted the transaction.
+        """
+        added: Future[None] = Future()
+        group = self.consumer.consumer_group_metadata()
+
+        def add() -> None:
+            try:
+                added.set_result(producer.send_offsets_to_transaction(_partitions_at(offsets), group, TIMEOUT))
+            except Exception as error:
+                added.set_exception(error)
+
+        threading.Thread(target=add, daemon=True).start()
+        try:
+            added.result(TIMEOUT)
+        except TimeoutError:
+            raise KafkaException("the group's coordinator did not take a transaction's offsets in time") from None
+        producer.commit_transaction(3 * TIMEOUT)
+
     def publish(self, offsets: Mapping[Place, int]) -> None:
         """For tools that watch a group's lag. The worker itself never reads these back."""
-        self.consumer.commit(offsets=partitions_at(offsets), asynchronous=True)
+        self.consumer.commit(offsets=_partitions_at(offsets), asynchronous=True)
 
     def close(self) -> None:
         self.consumer.close()
@@ -89,5 +113,5 @@ def offsets_after(messages: Sequence[Any]) -> dict[Place, int]:
     return {place: message.offset() + 1 for place, message in last.items()}
 
 
-def partitions_at(offsets: Mapping[Place, int]) -> list[TopicPartition]:
+def _partitions_at(offsets: Mapping[Place, int]) -> list[TopicPartition]:
     return [TopicPartition(*place, offset) for place, offset in offsets.items()]

@@ -19,7 +19,7 @@ from featurectl.kernels.frames import frame_of
 from featurectl.offline import gate, intake
 from featurectl.offline.duck import connect
 from featurectl.streaming.kafka.cluster import TIMEOUT, send
-from featurectl.streaming.kafka.member import Member, Place, offsets_after, partitions_at
+from featurectl.streaming.kafka.member import Member, Place, offsets_after
 from featurectl.streaming.messages import events
 from featurectl.streaming.messages.incoming import Decoder
 from featurectl.streaming.messages.rejects import reject_message
@@ -78,9 +78,7 @@ class Gate:
                     producer.abort_transaction(3 * TIMEOUT)
                     member.rewind()
                     continue
-                offsets, group = partitions_at(offsets_after(messages)), member.consumer.consumer_group_metadata()
-                producer.send_offsets_to_transaction(offsets, group, 3 * TIMEOUT)
-                producer.commit_transaction(3 * TIMEOUT)
+                member.commit(producer, offsets_after(messages))
                 duplicates.sent({partition: offset + 1 for topic, partition, offset in places if topic == names.log})
                 self._metrics.committed(messages, self._admitted, began)
                 self._metrics.rejects.inc(sum(topic == names.rejects for topic, _, _ in places))
