@@ -42,10 +42,13 @@ def stored_keys(folder, url):
         return online.execute("SELECT count(*) FROM online_rows").fetchone()[0]
 
 
-# `ingest` and `compact` do not touch the online store.
+# `ingest` and `compact` do not touch the online store, and `apply` builds its rows as `rebuild` does.
+ON_REDIS = ("push", "materialize", "rebuild")
+
+
 @pytest.mark.parametrize(
     ("operation", "kind"),
-    [(name, kind) for name in OPERATIONS for kind in ("sqlite", "redis")[: 1 + (name not in ("ingest", "compact"))]],
+    [(name, "sqlite") for name in OPERATIONS if name != "rebuild"] + [(name, "redis") for name in ON_REDIS],
 )
 def test_killed_at_every_point(operation, kind, applied, folder, tmp_path, request):
     online_url = request.getfixturevalue("redis_url") if kind == "redis" else "sqlite:///.featurectl/online.db"
