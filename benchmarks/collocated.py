@@ -1,9 +1,9 @@
 """A collocated lookup, against featurectl's own Redis path and Feast's SDK on the same server.
 
 The data is the `online` benchmark's: 100,000 generated entities with about 50 events each over 30 days, and 20 windowed
-features. Feast is handed the finished values. Each request is a list of 1,000 distinct random keys, drawn afresh,
-and each side returns its own result object: Feast's is not converted. The three take turns in ten rounds, and the ratios
-are of medians. The replica's thread runs throughout, and the run fails if any of its lookups fell back to Redis.
+features. Feast is handed the finished values. Each request is a new list of 1,000 distinct random keys, and each side
+returns its own result object: Feast's is not converted. The three take turns in ten rounds, and the ratios are of
+medians. The replica's thread runs throughout, and the run fails if any of its lookups fell back to Redis.
 
 Most of those rows keep their finished values for hours. The last line is the other extreme, which has no target: the
 lookups are a day ahead, so that nearly every row is merged from its tiles.

@@ -40,7 +40,7 @@ class Spans:
 
 
 def gather(slots: Ints, known: Bools, columns: Ints, rows: Ints) -> tuple[Ints, Bools]:
-    """Those rows of those columns. Neither is checked."""
+    """Those rows of those columns, unchecked. `slots` has a line for each column, and `known` one for each row."""
     out = np.empty((len(columns), len(rows)), np.int64), np.empty((len(columns), len(rows)), np.bool_)
     _gatherer()(slots, known, columns, rows, *out)
     return out
@@ -69,6 +69,6 @@ def _gatherer() -> Kernel:
         for at in range(len(columns)):
             column = columns[at]
             for r in range(len(rows)):
-                out[at, r], out_known[at, r] = slots[column, rows[r]], known[column, rows[r]]
+                out[at, r], out_known[at, r] = slots[column, rows[r]], known[rows[r], column]
 
     return compile_kernel(gather_columns, "int[][] bool[][] int[] int[] int[][]! bool[][]!")

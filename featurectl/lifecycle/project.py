@@ -42,8 +42,8 @@ class Project:
         """The collocated views, which all of this object's lookups read."""
         from featurectl.online.replica import Origin, Replicas
 
-        def origin() -> Origin:
-            applied = self.registry.recent()
+        def origin(afresh: bool = False) -> Origin:
+            applied = self.registry.current() if afresh else self.registry.recent()
             return Origin(applied.plan, applied.namespace, self.online)
 
         return vars(self).setdefault("replicas", Replicas(origin, self.workspace.own_settings))  # type: ignore[no-any-return]

@@ -45,9 +45,13 @@ def split(keys: list[Key], types: Sequence[Type]) -> list[list[Key]]:
     return columns
 
 
+def is_text(types: Sequence[Type]) -> bool:
+    return len(types) > 1 or types[0] == STRING
+
+
 def stored_keys(spelled: Sequence[bytes], types: Sequence[Type]) -> list[Key]:
     """The reverse of `row_keys`, once the prefix is gone."""
-    return list(map(bytes.decode, spelled)) if len(types) > 1 or types[0] == STRING else list(map(int, spelled))
+    return list(map(bytes.decode, spelled)) if is_text(types) else list(map(int, spelled))
 
 
 def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:

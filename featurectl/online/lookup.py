@@ -1,6 +1,7 @@
 """The online lookup: one read from the store, then kernels over all the rows at once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
@@ -21,12 +22,15 @@ from featurectl.kernels.fold import TileReader
 from featurectl.kernels.frames import Frame, frame_of
 from featurectl.kernels.tiles import Tiles
 from featurectl.online.answer import Answer, ViewRows
+from featurectl.online.finishing import Features, Picked
 from featurectl.online.generations import Generations, lost, parse_head
-from featurectl.online.held import Features, HeldRows, Picked
+from featurectl.online.held import HeldRows
 from featurectl.online.keys import Key, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged
 
 _Request = dict[str, list[Key]]
+_Read = tuple[dict[str, pa.Array], Callable[[Ints], dict[str, pa.Array]]]
+"""The features, and `ViewRows.events`."""
 _REQUEST = "the request"
 
 
@@ -61,7 +65,8 @@ class _ViewLookup:
 
     @cached_property
     def held(self) -> Features:
-        return Features(self.view, [name for reading in self._readings for name in reading.features])
+        names = [name for reading in self._readings for name in reading.features]
+        return Features(self.view, [*names, *(counter.name for counter in self._counters)])
 
     def distinct_keys(self, request: _Request) -> tuple[list[Key], list[Ints]]:
         """The keys to fetch, and for each reading, which of them each request row wants: -1 if its key is null."""
@@ -81,34 +86,33 @@ class _ViewLookup:
         for reading, indexes in zip(self._readings, wanted, strict=True):
             if at is not None and len(found.newest):
                 self._check_time(request, reading, np.where(indexes < 0, INT_MIN, found.newest[indexes]), at)
-        features = (
-            self._of_held(found, wanted, time) if isinstance(found, Picked) else self._of_tiles(found, wanted, time)
+        features, events = (
+            self._of_held(found, wanted) if isinstance(found, Picked) else self._of_tiles(found, wanted, time)
         )
         names = (reading.name for reading in self._readings)
-
-        def events(indexes: Ints) -> dict[str, pa.Array]:
-            tiles = found.tiles if isinstance(found, Picked) else found
-            return dict(zip((c.name for c in self._counters), self._counter.read(tiles, indexes, time), strict=True))
-
         return features, ViewRows(self.view.name, found.newest, dict(zip(names, wanted, strict=True)), events)
 
-    def _of_tiles(self, tiles: Tiles, wanted: list[Ints], time: int) -> dict[str, pa.Array]:
+    def _of_tiles(self, tiles: Tiles, wanted: list[Ints], time: int) -> _Read:
         features: dict[str, pa.Array] = {}
         for reading, indexes in zip(self._readings, wanted, strict=True):
             try:
                 features.update(zip(reading.names, reading.reader.read(tiles, indexes, time), strict=True))
             except ValueError:  # A string that is not UTF-8, or a vector of the wrong size.
                 raise damaged(self.view.name) from None
-        return features
 
-    def _of_held(self, picked: Picked, wanted: list[Ints], time: int) -> dict[str, pa.Array]:
-        features, distinct = dict[str, pa.Array](), self.held.read(picked, time)
+        def events(indexes: Ints) -> dict[str, pa.Array]:
+            return dict(zip((c.name for c in self._counters), self._counter.read(tiles, indexes, time), strict=True))
+
+        return features, events
+
+    def _of_held(self, picked: Picked, wanted: list[Ints]) -> _Read:
+        features, distinct = dict[str, pa.Array](), self.held.read(picked)
         for reading, indexes in zip(self._readings, wanted, strict=True):
             arrays = [distinct[name] for name in reading.features]
             if arrays and (len(wanted) > 1 or len(indexes) != len(picked.newest)):
-                arrays = pa.record_batch(arrays, reading.names).take(pa.array(indexes, mask=indexes < 0)).columns
+                arrays = pa.record_batch(arrays, reading.names).take(_nulls_for(indexes)).columns
             features.update(zip(reading.names, arrays, strict=True))
-        return features
+        return features, lambda indexes: {c.name: distinct[c.name].take(_nulls_for(indexes)) for c in self._counters}
 
     def _check_time(self, request: _Request, reading: _Reading, newest: Ints, at: int) -> None:
         row = int(newest.argmax())
@@ -150,15 +154,15 @@ class ServiceLookup:
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
         inputs = {column.name: _input_column(column, frame) for column in service.inputs}
         requests = [view.distinct_keys(keys) for view in self._views]
-        picked = {
-            view: held[view.view.name].pick(distinct, view.held)
+        near = {
+            view: (held[view.view.name], distinct)
             for view, (distinct, _) in zip(self._views, requests, strict=True)
             if held and view.view.name in held
         }
-        asked = [[] if view in picked else distinct for view, (distinct, _) in zip(self._views, requests, strict=True)]
-        rows = [] if picked and len(picked) == len(asked) else self._fetch(asked)
+        asked = [[] if view in near else distinct for view, (distinct, _) in zip(self._views, requests, strict=True)]
+        rows = [] if near and len(near) == len(asked) else self._fetch(asked)
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
-        clock = times.now()
+        clock, picked = _pick(near, at) if near else (times.now(), {})
         time = clock if at is None else at
         features: dict[str, pa.Array] = {}
         start, views = 0, []
@@ -193,6 +197,23 @@ class ServiceLookup:
         if generation is None:
             raise lost(lookup.view.name, self._generations.store)
         return self._generations.row_prefix(generation.id)
+
+
+def _pick(
+    near: Mapping[_ViewLookup, tuple[HeldRows, list[Key]]], at: int | None
+) -> tuple[int, dict[_ViewLookup, Picked]]:
+    """The clock, and the rows as they were then."""
+    with ExitStack() as locks:
+        for view in sorted(near, key=lambda view: view.view.name):
+            locks.enter_context(near[view][0].lock)
+        clock = times.now()
+        return clock, {
+            view: rows.pick(keys, view.held, clock if at is None else at) for view, (rows, keys) in near.items()
+        }
+
+
+def _nulls_for(indexes: Ints) -> pa.Array:
+    return pa.array(indexes, mask=indexes < 0)
 
 
 def _place(row: int) -> str:

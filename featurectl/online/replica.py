@@ -15,34 +15,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from featurectl.compiler import times
-from featurectl.compiler.layout import layout_of
-from featurectl.compiler.plan import Plan, View
-from featurectl.compiler.types import INT_MAX
+from featurectl.compiler.plan import View
 from featurectl.errors import FeaturectlError, InputError, NotFoundError, StoreError, first_line
 from featurectl.kernels.columns import Ints
 from featurectl.online import changes
 from featurectl.online.generations import Generations
 from featurectl.online.held import HeldRows
-from featurectl.online.keys import row_keys, stored_keys
-from featurectl.online.store import OnlineStore
+from featurectl.online.load import ROWS_PER_STEP, Load, Origin
 from featurectl.online.tail import GapError, Tail
 from featurectl.settings import Settings
 from featurectl.telemetry.collocation import ReplicaMetrics
 
+__all__ = ["Changes", "Collocated", "Follower", "Origin", "OverBudgetError", "Replica", "Replicas"]
 _POLL_SECONDS, _RETRY_SECONDS, _REFUSED_SECONDS = 0.02, 0.2, 60.0
-_ROWS_PER_STEP = 2_000
 logger = logging.getLogger("featurectl.collocate")
-
-
-class Origin(NamedTuple):
-    """What replicas copy at this moment."""
-
-    plan: Plan
-    namespace: str
-    store: OnlineStore
 
 
 class OverBudgetError(InputError):
@@ -88,41 +74,14 @@ class Follower:
         return Changes(rows, reloaded, changed, removed[:0] if reloaded else removed)
 
 
-class _Copy:
-    """One load, and the feed that keeps it current."""
+class _Setback(NamedTuple):
+    """A load that failed. Each costs the store a scan, so that generation is left alone for a while."""
 
-    def __init__(self, origin: Origin, view: View) -> None:
-        self.origin, self.tail = origin, Tail(Generations(origin.store, origin.namespace), view)
-        self.rows, expiry = HeldRows(view), layout_of(view).expiry
-        self.looked_at: float | None = None
-        """It has every write from before this. None until it is loaded."""
-        self._life = expiry and expiry - times.MAX_AHEAD
-        self._wanted: dict[bytes, None] = {}
-
-    def is_of(self, origin: Origin, view: View) -> bool:
-        mine = self.rows.view
-        return origin[1:] == self.origin[1:] and view.version == mine.version and view.keys == mine.keys
-
-    def read(self, keys: list[bytes], check: Callable[[], None]) -> None:
-        """Those rows, and all that the feed names. If it fails, the next call still reads them."""
-        self._wanted.update(dict.fromkeys(keys))
-        self._wanted.update(dict.fromkeys(self.tail.changed()))
-        wanted, types = list(self._wanted), [key.type for key in self.rows.view.keys]
-        for start in range(0, len(wanted), _ROWS_PER_STEP):
-            some = wanted[start : start + _ROWS_PER_STEP]
-            self.rows.put(stored_keys(some, types), self.tail.rows(some), self._life)
-            check()
-        self._wanted = {}
-
-    def expired(self) -> list[bytes]:
-        """Redis tells nobody when a row expires, so it is asked how long each has left once that could be soon."""
-        rows = self.rows.due(_ROWS_PER_STEP)
-        if not len(rows):
-            return []
-        keys = row_keys(b"", self.rows.keys(rows))
-        lives, now = self.tail.lives(keys), times.now()
-        self.rows.postpone(rows, np.array([INT_MAX if life is None else now + life for life in lives]))
-        return [key for key, life in zip(keys, lives, strict=True) if life == 0]
+    generation: str
+    error: FeaturectlError | None
+    """None for a gap in the feed."""
+    seconds: float
+    until: float
 
 
 class Replica:
@@ -131,9 +90,12 @@ class Replica:
     def __init__(self, name: str, replicas: "Replicas") -> None:
         self.name, self._replicas = name, replicas
         self.metrics = ReplicaMetrics(name)
+        self.is_awaited = False
+        """Its problems are being told to a caller, and need not be logged."""
         self._pid, self._has_begun = 0, False
-        self._copy: _Copy | None = None
+        self._load: Load | None = None
         self._problem: FeaturectlError | None = None
+        self._setback: _Setback | None = None
         self._current_at = self._failed_at = time.monotonic()
 
     def rows(self, seconds: float | None = 10) -> HeldRows:
@@ -148,8 +110,8 @@ class Replica:
             if rows := self.live(origin, origin.plan.view(self.name)):
                 return rows
             problem = self._problem
-            if problem and (self._failed_at > began or isinstance(problem, OverBudgetError)):
-                raise type(problem)(problem.message, problem.hint)
+            if problem and self._failed_at >= began:
+                raise _bare(problem)
             if seconds is not None and time.monotonic() - began > seconds:
                 hint = "try again shortly; if it goes on, check the online store and this process's load"
                 raise StoreError(f"collocated view `{self.name}` is still catching up", hint)
@@ -163,28 +125,28 @@ class Replica:
         """As `rows`, but None instead of any wait."""
         if self._pid != os.getpid():
             self.start()
-        copy = self._copy
-        if copy is None or (looked_at := copy.looked_at) is None or not copy.is_of(origin, view):
+        load = self._load
+        if load is None or (looked_at := load.looked_at) is None or not load.is_of(origin, view):
             return None
         is_behind = time.monotonic() - looked_at > self._replicas.settings.collocate_seconds
-        return None if is_behind or looked_at <= changes.written_at.get(copy.tail.head_key, 0) else copy.rows
+        return None if is_behind or looked_at <= changes.written_at.get(load.tail.head_key, 0) else load.rows
 
     @property
     def bytes(self) -> int:
-        copy = self._copy
-        return copy.rows.bytes if copy else 0
+        load = self._load
+        return load.rows.bytes if load else 0
 
     def status(self) -> Collocated:
-        origin, copy, problem = self._replicas.origin(), self._copy, self._problem
+        origin, load, problem = self._replicas.origin(), self._load, self._problem
         is_live = any(self.live(origin, view) for view in origin.plan.views if view.name == self.name)
-        staleness, rows = time.monotonic() - self._current_at, copy.rows.count if copy else 0
+        staleness, rows = time.monotonic() - self._current_at, load.rows.count if load else 0
         return Collocated(self.name, is_live, staleness, rows, self.bytes, problem.message if problem else None)
 
     def start(self) -> None:
         """Also after `stop`, and after a fork, which copies no thread and may have caught the rows half written."""
         with self._replicas.starting():
             if self._pid != os.getpid():
-                self._copy = self._problem = None
+                self._load = self._problem = self._setback = None
                 self._stop, self._wake = threading.Event(), threading.Event()
                 self._thread = threading.Thread(target=self._run, args=(self._stop,), daemon=True)
                 self._thread.start()
@@ -196,97 +158,102 @@ class Replica:
             self._wake.set()
             if self._thread is not threading.current_thread():
                 self._thread.join(2)
-        self._pid, self._copy = 0, None
+        self._pid, self._load = 0, None
 
     def _run(self, stop: threading.Event) -> None:
-        wake, refused, retry_at = self._wake, None, 0.0
+        wake, had_gap = self._wake, False
         while not stop.is_set():
-            pause = _POLL_SECONDS
             wake.clear()
+            began, pause = time.monotonic(), _POLL_SECONDS
             try:
-                origin = self._replicas.origin()
-                view = origin.plan.view(self.name)
-                if refused and time.monotonic() < retry_at and refused == self._generation(origin, view):
-                    pause = _RETRY_SECONDS
-                else:
-                    refused = None
-                    try:
-                        pause *= not self._step(origin, view, stop)
-                    except OverBudgetError:
-                        refused, retry_at = self._generation(origin, view), time.monotonic() + _REFUSED_SECONDS
-                        raise
+                # A gap may be a new plan's doing, which a remote registry would not be asked about for a second.
+                is_urgent, had_gap = had_gap, False
+                origin = self._replicas.origin(is_urgent)
+                pause *= not self._step(origin, origin.plan.view(self.name), stop)
             except GapError:
                 self._forget(stop)
-            except Exception as error:  # Whatever it is, lookups read the store until it has passed
-                # A store that is back with its data needs only the changes since.
-                if not isinstance(error, StoreError) or (self._copy and self._copy.looked_at is None):
+                had_gap = True
+            except Exception as error:  # Whatever it is, lookups read the store until it has passed.
+                if not isinstance(error, StoreError):  # A store that is back with its data needs no new load.
                     self._forget(stop)
-                self._fail(error, stop)
+                self._fail(error, began)
                 pause = _RETRY_SECONDS
-            self.metrics.report(
-                time.monotonic() - self._current_at, self._copy.rows.count if self._copy else 0, self.bytes
-            )
+            self._report()
             wake.wait(pause)
 
     def _step(self, origin: Origin, view: View, stop: threading.Event) -> bool:
         """Whether there is more to do at once."""
+        load = self._load
+        if load is None or not load.is_of(origin, view):
+            load = None
+            self._forget(stop)
+            load = self._begin(origin, view, stop)
+        try:
+            if load.looked_at is None:
+                load.fill()
+            self._current_at = load.catch_up()
+        except Exception as error:
+            is_refused, last = isinstance(error, OverBudgetError), self._setback
+            if (load.looked_at is None or is_refused) and not stop.is_set():
+                seconds = 2 * last.seconds if last else _RETRY_SECONDS
+                seconds = _REFUSED_SECONDS if is_refused else min(seconds, _REFUSED_SECONDS)
+                cause = None if isinstance(error, GapError) else _bare(error)
+                self._load, self._setback = (
+                    None,
+                    _Setback(load.tail.generation, cause, seconds, time.monotonic() + seconds),
+                )
+            raise
+        self._problem = self._setback = None
+        return load.rows.refresh(ROWS_PER_STEP)
 
+    def _begin(self, origin: Origin, view: View, stop: threading.Event) -> Load:
         def check() -> None:
             if stop.is_set():
                 raise GapError
             self._replicas.check_budget(self.name)
 
-        copy = self._copy
-        if copy is None or not copy.is_of(origin, view):
-            self._forget(stop)
-            copy = _Copy(origin, view)
-            if not isinstance(self._problem, OverBudgetError):
-                self._problem = None
-            check()
-            self._copy, self._has_begun = copy, True
-            self.metrics.loads.inc()
-            for keys in copy.tail.scan():
-                copy.read(keys, check)
-        began = time.monotonic()
-        copy.read(copy.expired(), check)
-        copy.looked_at = self._current_at = began
-        self._problem = None
-        if copy.rows.size > 2 * copy.rows.count + 10 * _ROWS_PER_STEP:
-            raise GapError  # Only a reload frees the numbers of expired rows.
-        return copy.rows.refresh(_ROWS_PER_STEP)
-
-    def _generation(self, origin: Origin, view: View) -> object:
-        generation = Generations(origin.store, origin.namespace).heads([view])[0].generation
-        return generation and generation.id
+        tail, setback = Tail(Generations(origin.store, origin.namespace), view), self._setback
+        if setback and setback.generation == tail.generation and time.monotonic() < setback.until:
+            if setback.error:
+                raise _bare(setback.error)
+            stop.wait(_RETRY_SECONDS)
+            raise GapError
+        load = Load(origin, view, tail, check)
+        if not stop.is_set():
+            self._load, self._has_begun = load, True
+        self.metrics.loads.inc()
+        return load
 
     def _forget(self, stop: threading.Event) -> None:
-        if not stop.is_set():
-            self._copy = None
+        if not stop.is_set():  # Or it could be the next thread's.
+            self._load = None
 
-    def _fail(self, error: Exception, stop: threading.Event) -> None:
-        if stop.is_set():
-            return
-        is_known = isinstance(error, FeaturectlError)
-        problem = (
-            error if isinstance(error, FeaturectlError) else StoreError(first_line(error), "the log has the cause")
-        )
-        # One that is refused at its first load, or is not applied yet, is no news.
-        is_news = self._replicas.is_started(self.name) and not (
-            isinstance(error, NotFoundError) and not self._has_begun
-        )
-        if is_news and (not self._problem or self._problem.message != problem.message):
+    def _fail(self, error: Exception, began: float) -> None:
+        problem, is_unapplied = _bare(error), isinstance(error, NotFoundError) and not self._has_begun
+        if not (self.is_awaited or is_unapplied or (self._problem and self._problem.message == problem.message)):
             text = "view `%s` is read from the online store for now: %s"
-            logger.warning(text, self.name, problem.message, exc_info=not is_known)
-        self._problem, self._failed_at = problem, time.monotonic()
+            logger.warning(text, self.name, problem.message, exc_info=not isinstance(error, FeaturectlError))
+        self._problem, self._failed_at = problem, began
+
+    def _report(self) -> None:
+        load = self._load
+        self.metrics.report(time.monotonic() - self._current_at, load.rows.count if load else 0, self.bytes)
+
+
+def _bare(error: Exception) -> FeaturectlError:
+    """With no traceback, whose frames would keep a failed load's rows in memory."""
+    if isinstance(error, FeaturectlError):
+        return type(error)(error.message, error.hint)
+    return StoreError(f"a collocated view failed: {first_line(error)}", "the log has the cause")
 
 
 class Replicas:
     """One project's, in this process. They share one memory budget."""
 
-    def __init__(self, origin: Callable[[], Origin], settings: Settings) -> None:
+    def __init__(self, origin: Callable[..., Origin], settings: Settings) -> None:
+        """`origin(True)` asks the registry afresh."""
         self.origin, self.settings = origin, settings
         self.by_name: dict[str, Replica] = {}
-        self._loading: set[str] = set()
         self._locks: dict[int, threading.Lock] = {}
 
     def collocate(self, name: str) -> Replica:
@@ -297,18 +264,14 @@ class Replicas:
         if replica := self.by_name.get(name):
             return replica
         self.origin().plan.view(name)
-        self._loading.add(name)
         replica = self.expect(name)
+        replica.is_awaited = True
         try:
             replica.rows(None)
-        except StoreError:
-            pass
-        except BaseException:
-            self.by_name = {other: one for other, one in self.by_name.items() if other != name}
-            replica.stop()
-            raise
+        except StoreError as error:
+            logger.warning("view `%s` is not collocated yet: %s", name, error.message)
         finally:
-            self._loading.discard(name)
+            replica.is_awaited = False
         return replica
 
     def expect(self, name: str) -> Replica:
@@ -327,9 +290,6 @@ class Replicas:
                     held[view.name] = rows
                 (replica.metrics.lookups if rows else replica.metrics.fallbacks).inc()
         return held
-
-    def is_started(self, name: str) -> bool:
-        return name not in self._loading
 
     def starting(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())

@@ -28,6 +28,8 @@ class Tail:
         self.generation, self._generations = generation.id, generations
         self._prefix, self._lanes_key = generations.row_prefix(generation.id), generations.lanes_key(generation.id)
         self._lane_keys: list[bytes] = []
+        self._found: list[bytes] = []
+        self._found_ends: dict[bytes, str] = {}
         self._thorough_at = 0.0
         self._opening = self._open(head.stored)
         self._cursors = self._ends()
@@ -77,6 +79,8 @@ class Tail:
                 found, self._thorough_at = self.store.records(wanted), time.monotonic() + _THOROUGH_SECONDS
             else:
                 found = self.store.read_under(wanted, [])
+            if found == self._found:
+                return self._found_ends
             self._check(found[0])
             opened = fields_of(found[1])
             if opened.get("opening") != self._opening:
@@ -87,7 +91,11 @@ class Tail:
                 [self._generations.progress_key(self.generation, n) for n in lanes],
             )
             if known == self._lane_keys:
-                return {key: fields_of(value).get("cursor", "") for key, value in zip(known, found[2:], strict=True)}
+                self._found = found
+                self._found_ends = {
+                    key: fields_of(value).get("cursor", "") for key, value in zip(known, found[2:], strict=True)
+                }
+                return self._found_ends
 
     def _check(self, head: bytes) -> None:
         generation = parse_head(head)
