@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
+from featurectl.charsets import decoded
 from featurectl.errors import InputError, suggest
 
 FILE_NAME = "featurectl.toml"
@@ -109,9 +110,10 @@ class Settings(BaseSettings):
 def load_settings(root: Path) -> Settings:
     path = root / FILE_NAME
     try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: {error}", 'write each setting as `name = "value"`, and save as UTF-8') from None
+        written = tomllib.loads(decoded(path.read_bytes(), str(path))) if path.exists() else {}
+    except tomllib.TOMLDecodeError as error:
+        hint = 'write each setting as `name = "value"`, and a value with a backslash in single quotes'
+        raise InputError(f"{path}: {error}", hint) from None
     for name in written.keys() - Settings.model_fields.keys():
         raise InputError(f"{path}: unknown setting `{name}`", suggest(name, Settings.model_fields, "settings"))
     try:

@@ -1,11 +1,11 @@
 """Finds and reads the `.feat` files of a project."""
 
-import codecs
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from featurectl.charsets import decoded
 from featurectl.dsl.diagnostics import File
 from featurectl.errors import InputError, NotFoundError
 
@@ -14,7 +14,7 @@ def find_files(root: Path) -> list[Path]:
     found = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if name.endswith(".feat") and not name.startswith(".")]
+        found += [Path(folder, name) for name in names if name.lower().endswith(".feat") and name[0] != "."]
     return sorted(found)
 
 
@@ -41,11 +41,6 @@ def rewrite(path: Path, text: str) -> None:
 
 def _read(path: Path, shown: str) -> File:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return File(shown, decoded(path.read_bytes(), shown))
     except OSError as error:
         raise InputError(f"{shown}: {error.strerror}", "make the file readable, or remove it") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{shown}:{line}: this is not UTF-8 text", "save the file as UTF-8") from None
-    return File(shown, text.replace("\r\n", "\n").replace("\r", "\n"))
