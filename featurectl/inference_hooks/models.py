@@ -4,13 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any
 
 from featurectl.errors import FeaturectlError, NotFoundError
 from featurectl.inference_hooks.artifacts import Artifacts
-from featurectl.inference_hooks.backlog import too_late
 from featurectl.inference_hooks.hooks import Given, Hook, given_texts
 from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
 from featurectl.inference_hooks.scoring import Deployment, Scored, Shadows
@@ -100,25 +98,22 @@ class Models:
         if deployment.shadow:
             self._shadows.follow(deployment.shadow, scored)
 
-    def score(
-        self, lookups: Lookups, name: str, request: Any, at: int | None, version: int | None, timeout: float | None
-    ) -> Scored:
-        """The whole of a request, in the caller's thread."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    @contextmanager
+    def deployed(self, name: str, version: int | None) -> Iterator[Deployment]:
+        """Outside a server, where a request waits for the versions that are in use now."""
         self.follow(name, patiently=False)
         with self.using(name) as whole:
-            deployment = whole if version is None else whole.only(version)
+            yield whole if version is None else whole.only(version)
+
+    def score(
+        self, lookups: Lookups, name: str, request: Any, at: int | None, version: int | None, deadline: float
+    ) -> Scored:
+        """The whole of a request, in the caller's thread."""
+        with self.deployed(name, version) as deployment:
             model = deployment.live.model
             answer = lookups.answer(model.service, request, at) if model.service else None
             given = Given(answer.columns(), answer.rows, answer) if answer else given_texts(model.kind, request)
-            scoring = deployment.start(given, deadline)
-            try:
-                if timeout is not None and wait(scoring.futures, deadline - time.monotonic()).not_done:
-                    raise too_late()
-                scored = scoring.result()
-            finally:
-                for future in scoring.futures:
-                    future.cancel()
+            scored = deployment.start(given, deadline).wait(deadline)
             self.answered(deployment, scored)
             return scored
 

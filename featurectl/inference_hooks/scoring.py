@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurectl.errors import ConflictError, NotFoundError
+from featurectl.inference_hooks.backlog import too_late
 from featurectl.inference_hooks.batch import Batch, Scores
 from featurectl.inference_hooks.hooks import Given, Hook
 from featurectl.kernels.columns import Bools, Ints, vectors_from
@@ -51,6 +52,16 @@ class Scoring:
     @property
     def futures(self) -> list[Future[Scores]]:
         return [future for _, _, future in self.parts]
+
+    def wait(self, deadline: float) -> Scored:
+        """In the caller's thread."""
+        try:
+            if deadline < float("inf") and wait(self.futures, deadline - time.monotonic()).not_done:
+                raise too_late()
+            return self.result()
+        finally:
+            for future in self.futures:
+                future.cancel()
 
     def result(self) -> Scored:
         """Once the futures are done."""
@@ -95,6 +106,10 @@ class Deployment:
         batches = [Batch([array[rows] for array in hook.batch(given).arrays]) for hook, rows in arms]
         parts = [(h.model.version, rows, h.submit(b, deadline)) for (h, rows), b in zip(arms, batches, strict=True)]
         return Scoring(model, given, parts)
+
+
+def deadline_in(seconds: float | None) -> float:
+    return time.monotonic() + (float("inf") if seconds is None else seconds)
 
 
 def draws(model: str, by: Sequence[str], columns: Mapping[str, pa.Array]) -> Scores:

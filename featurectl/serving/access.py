@@ -5,8 +5,10 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Set
 from pathlib import Path
 
+from featurectl.compiler.plan import Plan, Service
 from featurectl.errors import AuthenticationError, OverloadError, ScopeError
 from featurectl.registry.keys import ALL, ApiKey, ApiKeys, digest
 from featurectl.serving.listening import Keys
@@ -96,6 +98,25 @@ def require_score(key: ApiKey | None, model: str, service: str | None) -> None:
     """A key that may read a service may also score the models that read it."""
     if key and not (ALL in key.score or model in key.score or may_read(key, service or "")):
         raise out_of_scope(key, f"score model `{model:.200}`")
+
+
+def features_of(service: Service) -> set[str]:
+    """All that it reads, as `VIEW:FEATURE`."""
+    return {f"{lookup.view}:{feature}" for lookup in service.lookups for feature in lookup.features}
+
+
+def require_features(key: ApiKey, plan: Plan, wanted: Set[str]) -> None:
+    """Features that are asked for one by one must each be an output of a service that the key may read."""
+    allowed = {
+        f"{lookup.view}:{feature}"
+        for service in plan.services
+        if may_read(key, service.name)
+        for lookup in service.lookups
+        for feature in lookup.features
+        if any(output.name == f"{lookup.name}__{feature}" for output in service.outputs)
+    }
+    for name in wanted - allowed:
+        raise out_of_scope(key, f"read `{name}`")
 
 
 def out_of_scope(key: ApiKey, what: str) -> ScopeError:

@@ -4,16 +4,16 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 import pyarrow as pa
 
 from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError
-from featurectl.serving import arrays, columns, protocol
+from featurectl.inference_hooks.retrieval.calls import Ranked
+from featurectl.serving import messages, protocol
+from featurectl.serving.messages import Lookup, Pushed, Ranking, Retrieving, Time
 
 _ERRORS = {code: kind for kind, (code, _) in protocol.CODES.items()}
 _ERRORS["CANCELLED"] = OverloadError  # gRPC itself drops a call so, when too many wait to be accepted.
@@ -27,24 +27,6 @@ _HINTS = {
     "UNAVAILABLE": "check that `featurectl serve` is running there, and whether it expects TLS",
     "DEADLINE_EXCEEDED": "ask for fewer rows, or raise `timeout`",
 }
-Time = date | str | None
-
-
-@dataclass(frozen=True)
-class Lookup:
-    features: pa.Table
-    statuses: pa.Table
-    """For each value: `present`, `null`, or `unseen` if the view has no row for the entity."""
-    freshness: pa.Table
-    """For each view or alias, the time of the newest event behind each row."""
-    plan_version: int
-
-
-@dataclass(frozen=True)
-class Pushed:
-    events: int
-    duplicates: int
-    warnings: list[str]
 
 
 class _Base:
@@ -81,7 +63,7 @@ class _Base:
         if self._methods is None:
             opened = [self._open() for _ in range(self._connections)]
             self._channels += opened
-            names = ("GetOnlineFeatures", "Push", "Score")
+            names = ("GetOnlineFeatures", "Push", "Score", "Retrieve", "Rank")
             self._methods = itertools.cycle(
                 [{name: channel.unary_unary(f"/{protocol.SERVICE}/{name}") for name in names} for channel in opened]
             )
@@ -118,16 +100,20 @@ class Client(_Base):
     ) -> pa.Table:
         """The table that `FeatureStore.get_online_features` gives."""
         with self._typed_errors():
-            return _features(self._call("GetOnlineFeatures", _lookup_request(service, request, at, False), timeout))
+            return messages.features(
+                self._call("GetOnlineFeatures", messages.lookup_request(service, request, at, False), timeout)
+            )
 
     def lookup(self, service: str, request: Any, at: Time = None, *, timeout: float | None = None) -> Lookup:
         """The same, with each value's status and each row's freshness."""
         with self._typed_errors():
-            return _lookup(self._call("GetOnlineFeatures", _lookup_request(service, request, at, True), timeout))
+            return messages.lookup(
+                self._call("GetOnlineFeatures", messages.lookup_request(service, request, at, True), timeout)
+            )
 
     def push(self, source: str, events: Any, *, timeout: float | None = None) -> Pushed:
         with self._typed_errors():
-            return _pushed(self._call("Push", _push_request(source, events), timeout))
+            return messages.pushed(self._call("Push", messages.push_request(source, events), timeout))
 
     def score(
         self,
@@ -141,7 +127,37 @@ class Client(_Base):
     ) -> pa.Table:
         """The table that `FeatureStore.score` gives."""
         with self._typed_errors():
-            return _scores(self._call("Score", _score_request(model, request, at, version, details), timeout))
+            return messages.scores(
+                self._call("Score", messages.score_request(model, request, at, version, details), timeout)
+            )
+
+    def retrieve(
+        self,
+        index: str,
+        request: Any = None,
+        at: Time = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Retrieving],
+    ) -> pa.Table:
+        """The table that `FeatureStore.retrieve` gives."""
+        message = messages.retrieve_request(index, request, at, **options)
+        with self._typed_errors():
+            return messages.retrieved(self._call("Retrieve", message, timeout))
+
+    def rank(
+        self,
+        model: str,
+        request: Any = None,
+        at: Time = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Ranking],
+    ) -> Ranked:
+        """What `FeatureStore.rank` gives."""
+        message = messages.rank_request(model, request, at, **options)
+        with self._typed_errors():
+            return messages.ranked(self._call("Rank", message, timeout))
 
     def close(self) -> None:
         for channel in self._taken():
@@ -162,17 +178,19 @@ class AsyncClient(_Base):
     async def get_online_features(
         self, service: str, request: Any, at: Time = None, *, timeout: float | None = None
     ) -> pa.Table:
-        message = _lookup_request(service, request, at, False)
+        message = messages.lookup_request(service, request, at, False)
         with self._typed_errors():
-            return _features(await self._call("GetOnlineFeatures", message, timeout))
+            return messages.features(await self._call("GetOnlineFeatures", message, timeout))
 
     async def lookup(self, service: str, request: Any, at: Time = None, *, timeout: float | None = None) -> Lookup:
         with self._typed_errors():
-            return _lookup(await self._call("GetOnlineFeatures", _lookup_request(service, request, at, True), timeout))
+            return messages.lookup(
+                await self._call("GetOnlineFeatures", messages.lookup_request(service, request, at, True), timeout)
+            )
 
     async def push(self, source: str, events: Any, *, timeout: float | None = None) -> Pushed:
         with self._typed_errors():
-            return _pushed(await self._call("Push", _push_request(source, events), timeout))
+            return messages.pushed(await self._call("Push", messages.push_request(source, events), timeout))
 
     async def score(
         self,
@@ -185,7 +203,35 @@ class AsyncClient(_Base):
         timeout: float | None = None,
     ) -> pa.Table:
         with self._typed_errors():
-            return _scores(await self._call("Score", _score_request(model, request, at, version, details), timeout))
+            return messages.scores(
+                await self._call("Score", messages.score_request(model, request, at, version, details), timeout)
+            )
+
+    async def retrieve(
+        self,
+        index: str,
+        request: Any = None,
+        at: Time = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Retrieving],
+    ) -> pa.Table:
+        message = messages.retrieve_request(index, request, at, **options)
+        with self._typed_errors():
+            return messages.retrieved(await self._call("Retrieve", message, timeout))
+
+    async def rank(
+        self,
+        model: str,
+        request: Any = None,
+        at: Time = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Ranking],
+    ) -> Ranked:
+        message = messages.rank_request(model, request, at, **options)
+        with self._typed_errors():
+            return messages.ranked(await self._call("Rank", message, timeout))
 
     async def close(self) -> None:
         for channel in self._taken():
@@ -196,49 +242,3 @@ class AsyncClient(_Base):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _lookup_request(service: str, request: Any, at: Time, details: bool) -> Any:
-    return _filled(protocol.LookupRequest(service=service, details=details), request, at)
-
-
-def _score_request(model: str, request: Any, at: Time, version: int | None, details: bool) -> Any:
-    if version is not None and not (isinstance(version, int) and 0 < version < 2**32):
-        raise InputError(f"`version` is {version!r}", "a version is a number, from 1")
-    return _filled(protocol.ScoreRequest(model=model, version=version, details=details), request, at)
-
-
-def _filled(message: Any, request: Any, at: Time) -> Any:
-    if at == "":
-        raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
-    message.at = "" if at is None else str(at)
-    columns.write_request(message.columns, request)
-    return message
-
-
-def _push_request(source: str, events: Any) -> Any:
-    message = protocol.PushRequest(source=source)
-    columns.write_request(message.columns, events)
-    return message
-
-
-def _features(reply: bytes) -> pa.Table:
-    message = protocol.LookupResponse.FromString(reply)
-    return arrays.read_table(message.features, message.rows)
-
-
-def _lookup(reply: bytes) -> Lookup:
-    message = protocol.LookupResponse.FromString(reply)
-    features, freshness = (arrays.read_table(part, message.rows) for part in (message.features, message.freshness))
-    statuses = [arrays.strings(protocol.STATUSES[code] for code in column.statuses) for column in message.features]
-    return Lookup(features, pa.Table.from_arrays(statuses, features.column_names), freshness, message.plan_version)
-
-
-def _scores(reply: bytes) -> pa.Table:
-    message = protocol.ScoreResponse.FromString(reply)
-    return arrays.read_table(message.columns, message.rows)
-
-
-def _pushed(reply: bytes) -> Pushed:
-    message = protocol.PushResponse.FromString(reply)
-    return Pushed(message.events, message.duplicates, list(message.warnings))

@@ -14,6 +14,7 @@ from featurectl.compiler.plan import Column, Service
 from featurectl.errors import FeaturectlError, NotFoundError, StoreError, TooLargeError
 from featurectl.inference_hooks.models import Models
 from featurectl.inference_hooks.monitoring.feature_log import FeatureLog
+from featurectl.inference_hooks.retrieval.retriever import Retriever
 from featurectl.kernels.convert import read_time
 from featurectl.kernels.frames import frame_of
 from featurectl.lifecycle import upkeep
@@ -60,10 +61,12 @@ class Desk:
         self.models = Models(self.project, self._feature_log)
         self.models.follow_all()
         self._lookups.warm()
+        self.retriever = Retriever(self.project, self._lookups, self._look_up)
         self._batcher = Batcher()
         self._reads = WorkQueue(4, self.settings.max_queue, _QUEUED_ROWS, _SMALL_ROWS)
         self._pushes = WorkQueue(2, _QUEUED_PUSHES, self.settings.max_rows)
         self._texts = WorkQueue(2, self.settings.max_queue, self.settings.max_rows)
+        self._searches = WorkQueue(2, self.settings.max_queue, self.settings.max_rows)
         self._outage: tuple[float, StoreError] | None = None
         self._logged: dict[str, float] = {}
 
@@ -97,7 +100,7 @@ class Desk:
         if not self._feature_log.rate:
             return await self.answer(call, service, chosen, request, at, reply)
         answer, found = await self.answer(call, service, chosen, request, at, lambda answer: (answer, reply(answer)))
-        self.after_reply(self._feature_log.record, answer)
+        self.record(answer)
         return found
 
     async def answer(
@@ -111,22 +114,10 @@ class Desk:
     ) -> _Reply:
         """A lookup for a call that has been allowed."""
         self._reads.check_room()
-        width = sum(
-            8 + output.expr.type.usual_bytes * bool(output.expr.type.size or output.expr.type.item)
-            for output in service.outputs
-        )
-        rows = self._admit(call, request, "the request", service.request, width)
+        rows = self._admit(call, request, "the request", service.request, _width(service))
 
         def look_up(given: Any) -> Answer:
-            with self._guarding_the_store():
-                answer = self._lookups.answer(chosen, given, None if at is None else read_time(at, "`at`"))
-            for view in answer.views:
-                metrics.of(metrics.FETCHES, view.name).inc(view.fetched)
-                if missed := view.missed:
-                    metrics.of(metrics.MISSES, view.name).inc(missed)
-                if missed < view.fetched:
-                    metrics.of(metrics.FRESHNESS, view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
-            return answer
+            return self._look_up(chosen, given, None if at is None else read_time(at, "`at`"))
 
         waiting = Waiting((chosen, at), request, rows, call.deadline)
         self._batcher.add(waiting, service.request)
@@ -135,14 +126,30 @@ class Desk:
         finally:
             self._batcher.discard(waiting)
 
+    async def read(self, call: Call, service: Service, request: Any, work: Callable[[], _Reply]) -> _Reply:
+        """Work that looks up the request's rows by itself."""
+        self._reads.check_room()
+        rows = self._admit(call, request, "the request", service.request, _width(service))
+        return await self._reads.run(work, rows, call.deadline)
+
+    async def search(self, call: Call, service: Service, rows: int, work: Callable[[], _Reply]) -> _Reply:
+        """Work that retrieves so many rows. It may wait for an index or filter all of one, so it stays off the loop."""
+        self._searches.check_room()
+        self._charge(call, rows, _width(service), "ask for fewer")
+        return await self._searches.run(work, rows, call.deadline)
+
     async def prepare_texts(
         self, call: Call, request: Any, columns: Sequence[Column], width: int, work: Callable[[], _Reply]
     ) -> _Reply:
         self._texts.check_room()
         return await self._texts.run(work, self._admit(call, request, "the request", columns, width), call.deadline)
 
-    def service(self, name: str) -> Service:
-        return self._lookups.service(name)
+    def service(self, chosen: str | Selection) -> Service:
+        return self._lookups.service(chosen)
+
+    def record(self, answer: Answer) -> None:
+        if self._feature_log.rate:
+            self.after_reply(self._feature_log.record, answer)
 
     def after_reply(self, work: Callable[..., None], *arguments: object) -> None:
         """The loop comes to it once the route has handed its reply over."""
@@ -180,14 +187,15 @@ class Desk:
 
     def keep_house(self) -> None:
         """Called every second, off the event loop."""
-        metrics.QUEUED.set(self._reads.requests + self._pushes.requests)
+        metrics.QUEUED.set(self._reads.requests + self._pushes.requests + self._searches.requests)
         self.access.refresh()
         self.access.save_usage()
         metrics.PLAN.set(self.project.registry.current().version)
         self.models.follow_all()
+        self.retriever.indexes.follow_all()
 
     def close(self) -> None:
-        for part in (self._reads, self._pushes, self._texts, self.models, self._feature_log):
+        for part in (self._reads, self._pushes, self._texts, self._searches, self.models, self._feature_log):
             part.close()
         self.access.save_usage()
 
@@ -200,21 +208,40 @@ class Desk:
             service = self._lookups.service(chosen)
         except NotFoundError:  # Its hint would list what the key may not read.
             raise access.out_of_scope(key, "read such features") from None
-        self._require_features(key, service)
+        access.require_features(key, self.project.applied().plan, access.features_of(service))
         return service
+
+    def _look_up(self, chosen: str | Selection, request: Any, at: int | None) -> Answer:
+        with self._guarding_the_store():
+            answer = self._lookups.answer(chosen, request, at)
+        for view in answer.views:
+            metrics.of(metrics.FETCHES, view.name).inc(view.fetched)
+            if missed := view.missed:
+                metrics.of(metrics.MISSES, view.name).inc(missed)
+            if missed < view.fetched:
+                metrics.of(metrics.FRESHNESS, view.name).observe(max(0, answer.time - view.newest) / times.SECOND)
+        return answer
 
     def _admit(self, call: Call, data: Any, what: str, columns: Sequence[Column], width: int) -> int:
         """Checks the limits and the key's rate. `width` is the bytes of a row of the reply. Returns the rows."""
         frame = frame_of(data, what, columns)
-        _limit(frame.rows, self.settings.max_rows, "by the setting `max_rows`")
         for column in columns:
             if frame.is_single(column.name) and isinstance(value := data[column.name], str | list):
                 width += 4 * len(value)
-        _limit(frame.rows, _MAX_BYTES // max(width, 1), "for rows this wide")
-        if call.key:
-            self.access.charge(call.key, frame.rows)
-        call.rows = frame.rows
+        self._charge(call, frame.rows, width, "send it in parts")
         return frame.rows
+
+    def _charge(self, call: Call, rows: int, width: int, remedy: str) -> None:
+        limits = {
+            "by the setting `max_rows`": self.settings.max_rows,
+            "for rows this wide": _MAX_BYTES // max(width, 1),
+        }
+        for why, most in limits.items():
+            if rows > most:
+                raise TooLargeError(f"the request has {rows:,} rows, and the most is {most:,}, {why}", remedy)
+        if call.key:
+            self.access.charge(call.key, rows)
+        call.rows = rows
 
     @contextmanager
     def _guarding_the_store(self) -> Iterator[None]:
@@ -232,19 +259,6 @@ class Desk:
             raise
         self._outage = None
 
-    def _require_features(self, key: ApiKey, wanted: Service) -> None:
-        """Features that are asked for one by one must each be an output of a service that the key may read."""
-        allowed = {
-            f"{lookup.view}:{feature}"
-            for service in self.project.applied().plan.services
-            if access.may_read(key, service.name)
-            for lookup in service.lookups
-            for feature in lookup.features
-            if any(output.name == f"{lookup.name}__{feature}" for output in service.outputs)
-        }
-        for name in {f"{lookup.view}:{feature}" for lookup in wanted.lookups for feature in lookup.features} - allowed:
-            raise access.out_of_scope(key, f"read `{name}`")
-
     def _log(self, route: str, call: Call, code: str, error: Exception) -> None:
         """At most once a second for each code, so that an outage does not flood the log. The metrics count all."""
         if time.monotonic() - self._logged.get(code, float("-inf")) < 1:
@@ -257,9 +271,10 @@ class Desk:
         logger.log(level, "%s", message, exc_info=not isinstance(error, FeaturectlError), extra={"fields": fields})
 
 
-def _limit(rows: int, most: int, why: str) -> None:
-    if rows > most:
-        raise TooLargeError(f"the request has {rows:,} rows, and the most is {most:,}, {why}", "send it in parts")
+def _width(service: Service) -> int:
+    """The bytes of a row of its outputs."""
+    types = [output.expr.type for output in service.outputs]
+    return sum(8 + type_.usual_bytes * bool(type_.size or type_.item) for type_ in types)
 
 
 def secret_of(authorization: str | None, api_key: str | None) -> str | None:

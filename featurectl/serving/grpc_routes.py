@@ -12,10 +12,11 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from featurectl.errors import FeaturectlError, InputError
 from featurectl.inference_hooks.oip import tensors
+from featurectl.inference_hooks.retrieval import calls
 from featurectl.inference_hooks.scoring import Scored
 from featurectl.online.answer import Answer
 from featurectl.registry import feast_protos
-from featurectl.serving import access, arrays, columns, feast_protocol, oip_routes, protocol, scores
+from featurectl.serving import access, arrays, columns, feast_protocol, oip_routes, protocol, ranks, scores
 from featurectl.serving.desk import Call, Desk, secret_of
 
 _FEAST = "feast.serving.ServingService"
@@ -43,12 +44,41 @@ async def _push(desk: Desk, call: Call, message: Any) -> bytes:
 
 async def _score(desk: Desk, call: Call, message: Any) -> bytes:
     def reply(scored: Scored) -> bytes:
-        response = protocol.ScoreResponse(rows=scored.given.rows)
-        arrays.write_arrays(response.columns, scored.arrays(message.details))
-        return bytes(response.SerializeToString())
+        return _with_columns(protocol.ScoreResponse(), scored.arrays(message.details))
 
     request: Any = columns.read_request(message.columns) or []
     return await scores.score(desk, call, message.model, message.version or None, request, message.at or None, reply)
+
+
+async def _retrieve(desk: Desk, call: Call, message: Any) -> bytes:
+    def reply(found: Mapping[str, Any]) -> bytes:
+        return _with_columns(protocol.RetrieveResponse(), found)
+
+    search, request = _search(message.search, calls.K), columns.read_request(message.columns)
+    return await ranks.retrieve(desk, call, search, message.service or None, request, message.at or None, reply)
+
+
+async def _rank(desk: Desk, call: Call, message: Any) -> bytes:
+    def reply(ranked: calls.Ranked) -> bytes:
+        stages = [{"name": name, "seconds": seconds} for name, seconds in ranked.seconds.items()]
+        return _with_columns(
+            protocol.RankResponse(candidates=ranked.candidates, stages=stages), ranks.arrays_of(ranked)
+        )
+
+    search = _search(message.search, calls.CANDIDATES) if message.HasField("search") else None
+    wanted = ranks.Wanted(message.model, message.version or None, message.k or calls.K, message.details, search)
+    return await ranks.rank(desk, call, wanted, columns.read_request(message.columns), message.at or None, reply)
+
+
+def _search(message: Any, k: int) -> calls.Search:
+    optional = message.vector[:] or None, message.embedding or None, message.where or None
+    return calls.search_of(message.index, message.k or k, *optional, message.exact)
+
+
+def _with_columns(response: Any, found: Mapping[str, Any]) -> bytes:
+    response.rows = len(next(iter(found.values())))
+    arrays.write_arrays(response.columns, found)
+    return bytes(response.SerializeToString())
 
 
 async def _feast_lookup(desk: Desk, call: Call, message: Any) -> bytes:
@@ -105,6 +135,8 @@ def grpc_server(desk: Desk, connection_seconds: int | None) -> tuple[Any, Any]:
             "GetOnlineFeatures": ("grpc.lookup", protocol.LookupRequest, _lookup),
             "Push": ("grpc.push", protocol.PushRequest, _push),
             "Score": ("grpc.score", protocol.ScoreRequest, _score),
+            "Retrieve": ("grpc.retrieve", protocol.RetrieveRequest, _retrieve),
+            "Rank": ("grpc.rank", protocol.RankRequest, _rank),
         },
         tensors.SERVICE: oip_routes.GRPC_ROUTES,
         _FEAST: {

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from featurectl.inference_hooks.retrieval import calls
 
 
 class LookupRequest(BaseModel):
@@ -44,6 +46,38 @@ class ScoreRequest(LookupRequest):
 class ScoreResponse(BaseModel):
     score: list[float | list[float | None] | None] = Field(description="Null stands for NaN and the infinities.")
     version: list[int] | None = None
+
+
+class _Searching(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    request: dict[str, Any] = Field({}, description="Each key and input that the index does not give.")
+    at: str | None = Field(None, description="As in a lookup. The search is then exact.")
+    k: StrictInt = Field(calls.K, description="How many to return.")
+    vector: list[float] | None = Field(None, description="What to search for. Default: the request's `embedding`.")
+    embedding: str | None = Field(None, description="VIEW.FEATURE, or a model. Default: the indexed feature.")
+    where: str | None = Field(None, description="A condition in the feature language.", examples=["items.price < 20"])
+    exact: bool = Field(False, description="Compares with every vector.")
+
+
+class RetrieveRequest(_Searching):
+    service: str | None = Field(None, description="Its outputs are attached. Default: the indexed view's features.")
+
+
+class RetrieveResponse(BaseModel):
+    results: dict[str, list[Any]] = Field(description="A list for each column, with the best first.")
+
+
+class RankRequest(_Searching):
+    index: str | None = Field(None, description="Where the candidates come from. Default: the request's rows.")
+    candidates: StrictInt | None = Field(None, description=f"How many to retrieve. Default: {calls.CANDIDATES}.")
+    version: int | None = Field(None, description="One of the versions in use, to score every candidate.")
+    details: bool = Field(False, description="Adds the version that scored each row, and its features.")
+
+
+class RankResponse(RetrieveResponse):
+    candidates: int = Field(description="How many were scored.")
+    seconds: dict[str, float] = Field(description="Spent in each stage.")
 
 
 class ServiceSchema(BaseModel):

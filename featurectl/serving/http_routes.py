@@ -18,10 +18,11 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from featurectl.errors import FeaturectlError, InputError
+from featurectl.inference_hooks.retrieval import calls
 from featurectl.inference_hooks.scoring import Scored
 from featurectl.kernels.collections import listed
 from featurectl.online.answer import Answer
-from featurectl.serving import access, feast_protocol, metrics, oip_routes, protocol, scores
+from featurectl.serving import access, feast_protocol, metrics, oip_routes, protocol, ranks, scores
 from featurectl.serving import http_models as models
 from featurectl.serving.desk import Desk
 from featurectl.serving.http_calls import KEYED, call_of, read_model
@@ -68,6 +69,36 @@ def http_app(desk: Desk) -> FastAPI:
                 return _json(_lists(scored.arrays(body.details)))
 
             return await scores.score(desk, call, model, body.version, body.request, body.at, reply)
+
+    @post("/v1/indexes/{index}/retrieve", models.RetrieveRequest, models.RetrieveResponse, "featurectl")
+    async def retrieve(index: str, request: Request) -> Response:
+        """The nearest entities that pass a filter, with their features."""
+        with call_of(desk, "http.retrieve", request) as call:
+            access.require_read(call.key, None)
+            body = await read_model(desk, request, models.RetrieveRequest)
+            search = calls.search_of(index, body.k, body.vector, body.embedding, body.where, body.exact)
+
+            def reply(found: Mapping[str, pa.Array]) -> Response:
+                return _json({"results": _lists(found)})
+
+            return await ranks.retrieve(desk, call, search, body.service, body.request, body.at, reply)
+
+    @post("/v1/models/{model}/rank", models.RankRequest, models.RankResponse, "featurectl")
+    async def rank(model: str, request: Request) -> Response:
+        """The candidates that the model scores highest: the request's rows, or an index's."""
+        with call_of(desk, "http.rank", request) as call:
+            async with scores.deployed(desk, call, model, None):
+                body = await read_model(desk, request, models.RankRequest)
+            search = calls.optional_search(
+                body.index, body.candidates, body.vector, body.embedding, body.where, body.exact
+            )
+            wanted = ranks.Wanted(model, body.version, calls.count_of("k", body.k), body.details, search)
+
+            def reply(ranked: calls.Ranked) -> Response:
+                results = _lists(ranks.arrays_of(ranked))
+                return _json({"results": results, "candidates": ranked.candidates, "seconds": ranked.seconds})
+
+            return await ranks.rank(desk, call, wanted, body.request, body.at, reply)
 
     @app.get("/v1/services", responses=_FAILURES, openapi_extra=KEYED, tags=["featurectl"])
     async def services(request: Request) -> dict[str, models.ServiceSchema]:

@@ -51,7 +51,9 @@ _MESSAGES = _classes(FILE)
 LookupRequest, PushRequest, PushResponse, ScoreRequest = (
     _MESSAGES[name] for name in ("GetOnlineFeaturesRequest", "PushRequest", "PushResponse", "ScoreRequest")
 )
-LookupResponse, ScoreResponse = map(
-    _classes(_with_bytes(FILE)).__getitem__, ("GetOnlineFeaturesResponse", "ScoreResponse")
+RetrieveRequest, RankRequest = _MESSAGES["RetrieveRequest"], _MESSAGES["RankRequest"]
+LookupResponse, ScoreResponse, RetrieveResponse, RankResponse = map(
+    _classes(_with_bytes(FILE)).__getitem__,
+    ("GetOnlineFeaturesResponse", "ScoreResponse", "RetrieveResponse", "RankResponse"),
 )
 """With bytes in place of lists of numbers, so that no Python object is made for any value."""

@@ -56,16 +56,22 @@ async def score(
                 call, request, TEXT_COLUMNS[model.kind], 4 * model.width,
                 lambda: deployment.start(given_texts(model.kind, request), call.deadline),
             )  # fmt: skip
-        try:
-            async with asyncio.timeout(min(call.deadline - time.monotonic(), 86_400)):
-                for future in scoring.futures:
-                    await asyncio.wrap_future(future)
-        except TimeoutError:
-            raise too_late() from None
-        finally:
+        return await finished(desk, call, deployment, scoring, reply)
+
+
+async def finished(
+    desk: Desk, call: Call, deployment: Deployment, scoring: Scoring, reply: Callable[[Scored], _Reply]
+) -> _Reply:
+    try:
+        async with asyncio.timeout(min(call.deadline - time.monotonic(), 86_400)):
             for future in scoring.futures:
-                future.cancel()
-        scored = scoring.result()
-        found = reply(scored) if scored.scores.size < _SMALL_REPLY else await asyncio.to_thread(reply, scored)
-        desk.after_reply(desk.models.answered, deployment, scored)
-        return found
+                await asyncio.wrap_future(future)
+    except TimeoutError:
+        raise too_late() from None
+    finally:
+        for future in scoring.futures:
+            future.cancel()
+    scored = scoring.result()
+    found = reply(scored) if scored.scores.size < _SMALL_REPLY else await asyncio.to_thread(reply, scored)
+    desk.after_reply(desk.models.answered, deployment, scored)
+    return found

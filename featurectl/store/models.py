@@ -112,7 +112,10 @@ class ModelMethods(Base):
         """A `score` for each request row. `details` adds the `version` that gave it."""
         import pyarrow as pa
 
-        scored = self._running()[1].score(self._lookups, model, request, micros(at, "at"), version, timeout)
+        from featurectl.inference_hooks.scoring import deadline_in
+
+        loaded = self._running()[1]
+        scored = loaded.score(self._lookups, model, request, micros(at, "at"), version, deadline_in(timeout))
         return pa.table(scored.arrays(details))
 
     def run_model(

@@ -52,7 +52,9 @@ def _read(notes: syntax.Notes, allowed: Sequence[str], faults: Faults) -> dict[s
         with faults:
             name, span = note.name.text, note.name.span
             if name not in _FORMS:
-                raise Fault(span, f"unknown annotation `{name}`", suggest(name, allowed or _ON_DECLARATIONS, "annotations"))
+                raise Fault(
+                    span, f"unknown annotation `{name}`", suggest(name, allowed or _ON_DECLARATIONS, "annotations")
+                )
             if name not in allowed:
                 place = (
                     "first in its block, right after the `{`" if name in _ON_DECLARATIONS else "after a source's column"

@@ -1,0 +1,1 @@
+"""Nearest neighbours of a vector feature, and ranking them with a model."""

@@ -1,0 +1,193 @@
+"""Finds an index's nearest entities that pass a filter, and attaches their features."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from featurectl.compiler.plan import Column, Index, Plan
+from featurectl.compiler.types import INT_MIN
+from featurectl.errors import DeadlineError, InputError, NotFoundError, TooLargeError
+from featurectl.inference_hooks.retrieval.calls import Search, search_of
+from featurectl.inference_hooks.retrieval.indexes import Indexes, neighbours_of
+from featurectl.inference_hooks.retrieval.neighbours import Floats, Neighbours, best
+from featurectl.inference_hooks.retrieval.selections import Attached, Embedding, Where, embedding_of, no_such_embedding
+from featurectl.inference_hooks.scoring import Scored
+from featurectl.kernels.columns import Ints, flags, matrix_of
+from featurectl.kernels.convert import convert_strictly
+from featurectl.kernels.frames import frame_of
+from featurectl.lifecycle.lookups import Lookups, Selection
+from featurectl.lifecycle.project import Project
+from featurectl.online.answer import Answer
+from featurectl.online.held import HeldRows
+
+LookUp = Callable[[str | Selection, Any, int | None], Answer]
+_REQUEST, _MOST_BYTES = "the request", 256 << 20
+
+
+class Asked(NamedTuple):
+    """One call, of `retrieve` or `rank`."""
+
+    request: Any
+    at: int | None
+    deadline: float
+
+
+class Candidates(NamedTuple):
+    keys: dict[str, pa.Array]
+    similarities: pa.Array
+    request: dict[str, pa.Array]
+    """For the service: those keys, and the caller's values for its other columns."""
+
+
+class Retriever:
+    def __init__(self, project: Project, lookups: Lookups, look_up: LookUp) -> None:
+        self._project, self._lookups, self.look_up = project, lookups, look_up
+        self.indexes = Indexes(project)
+
+    @property
+    def plan(self) -> Plan:
+        applied = self._project.registry.recent()
+        return (applied if applied.version else self._project.applied()).plan
+
+    def embedder(self, search: Search) -> str | None:
+        """The model whose score is to be searched for, if there is one. Give that score to `with_score`."""
+        name = search.embedding
+        if name is None or embedding_of(self.plan, search.index, name):
+            return None
+        self.plan.index(search.index)
+        return name
+
+    def no_such_embedding(self, name: str, error: NotFoundError) -> NotFoundError:
+        """For when scoring it has failed so."""
+        models = self._project.models.routings()
+        return error if name in models else no_such_embedding(self.plan, name, models)
+
+    def query(self, search: Search, asked: Asked) -> NDArray[np.float32]:
+        """The vector to search for, unless that is a model's score."""
+        if search.vector is not None:
+            return search.vector
+        chosen = embedding_of(self.plan, search.index, search.embedding)
+        if chosen is None:  # An apply has just removed its view.
+            raise no_such_embedding(self.plan, str(search.embedding), ())
+        return self._embedding(chosen, asked)
+
+    def candidates(self, search: Search, query: NDArray[np.float32], service: str | None, asked: Asked) -> Candidates:
+        attached, index = Attached(search.index, service), self.plan.index(search.index)
+        columns = self._lookups.service(attached).request
+        rows, neighbours = self.indexes.current(index, asked.deadline)
+        if asked.at is not None:
+            neighbours = self._at(index, rows, asked.at)
+        if len(query) != neighbours.size:
+            message = f"index `{index.name}` holds vectors of {neighbours.size} numbers, but the query has {len(query)}"
+            raise InputError(message, "search with a vector of the same model")
+        if index.metric == "cosine" and not query.any():
+            raise InputError("the query is all zeros, and so has no cosine with anything", "give another vector")
+        shared = _shared(asked.request, columns, rows)
+        if search.where is None:
+            numbers, similarities = neighbours.nearest(query, search.k, search.exact)
+        else:
+            numbers, similarities = self._filtered(
+                search, query, Where(search.where, attached), rows, neighbours, asked
+            )
+        keys = rows.key_columns(numbers)
+        return Candidates(keys, pa.array(similarities), _repeated(shared, len(numbers)) | keys)
+
+    def retrieve(self, search: Search, service: str | None, asked: Asked) -> tuple[dict[str, pa.Array], Answer]:
+        """The reply's columns, and the lookup behind them."""
+        found = self.candidates(search, self.query(search, asked), service, asked)
+        answer = self.look_up(service or Attached(search.index, None), found.request, asked.at)
+        return beside(found.keys, {"similarity": found.similarities}, answer.features()), answer
+
+    def _embedding(self, chosen: Embedding, asked: Asked) -> NDArray[np.float32]:
+        service, name = self._lookups.service(chosen), f"`{chosen.view}.{chosen.feature}`"
+        if (type_ := service.outputs[0].expr.type).kind != "vector":
+            raise InputError(f"`embedding`: {name} has type {type_}", "name a vector feature")
+        if not frame_of(asked.request, _REQUEST, service.keys).names:
+            keys = " and ".join(f"`{key.name}`" for key in service.keys)
+            raise InputError("there is nothing to search for", f"give a `vector`, or a request with {keys} for {name}")
+        values = _single(asked.request, service.keys)
+        [vector] = self.look_up(chosen, values, asked.at).arrays
+        if vector.null_count:
+            entity = ", ".join(f"{key}={value[0].as_py()!r:.200}" for key, value in values.items())
+            hint = "it has none yet, or that has expired: search with a `vector` instead, such as an average one"
+            raise NotFoundError(f"{name} is null for {entity}", hint)
+        found: NDArray[np.float32] = matrix_of(vector)[0]
+        return found
+
+    def _at(self, index: Index, rows: HeldRows, at: int) -> Neighbours:
+        numbers = rows.present()
+        newest = rows.newest(numbers)
+        if newest.max(initial=INT_MIN) >= at:  # The lookup says why that row cannot be read then.
+            self.look_up(Embedding(index.view, index.feature), rows.key_columns(numbers[[newest.argmax()]]), at)
+        return neighbours_of(index, rows, numbers, at)
+
+    def _filtered(
+        self, search: Search, query: NDArray[np.float32], where: Where, rows: HeldRows, among: Neighbours, asked: Asked
+    ) -> tuple[Ints, Floats]:
+        """It goes down the entities in order, so it finds `k` that pass however rare they are."""
+        shared, passed = _shared(asked.request, self._lookups.service(where).request, rows), []
+        for numbers, similarities in among.descending(query, 2 * search.k + 50, search.exact):
+            if time.monotonic() > asked.deadline:
+                hint = "allow longer, or collocate the views that `where` reads"
+                raise DeadlineError("the deadline passed before enough candidates had passed `where`", hint)
+            request = _repeated(shared, len(numbers)) | rows.key_columns(numbers)
+            # An Arrow table keeps its number of rows, even if the condition reads none of its columns.
+            passes = flags(self.look_up(where, pa.table(request), asked.at).arrays[-1])
+            passed.append((numbers[passes], similarities[passes]))
+            if sum(len(some) for some, _ in passed) >= search.k:
+                break
+        return best(np.concatenate([one[0] for one in passed]), np.concatenate([one[1] for one in passed]), search.k)
+
+
+def with_score(search: Search, scored: Scored) -> Search:
+    if not scored.model.width:
+        raise InputError(f"`embedding`: {scored.model} gives a number, not a vector", "name a model that embeds")
+    _require_one(len(scored.scores))
+    if not np.isfinite(scored.scores).all():
+        hint = "give its encoding a `fill` for null features, or search with a `vector` instead"
+        raise InputError(f"`embedding`: {scored.model} gives NaN or an infinity for this request", hint)
+    return search_of(search.index, search.k, scored.scores[0], None, search.where, search.exact)
+
+
+def beside(
+    keys: Mapping[str, pa.Array], ours: Mapping[str, pa.Array], features: Mapping[str, pa.Array]
+) -> dict[str, pa.Array]:
+    """A reply's columns. One of ours whose name the service has taken gets an underscore in front."""
+    columns = dict(keys)
+    for name, array in ours.items():
+        while name in keys or name in features:
+            name = f"_{name}"
+        columns[name] = array
+    return columns | dict(features)
+
+
+def _shared(request: Any, columns: Sequence[Column], rows: HeldRows) -> dict[str, pa.Array]:
+    """The values of those columns that the index does not fill."""
+    filled = {key.name for key in rows.view.keys}
+    return _single(request, [column for column in columns if column.name not in filled])
+
+
+def _single(request: Any, columns: Sequence[Column]) -> dict[str, pa.Array]:
+    frame, values = frame_of(request, _REQUEST, columns), {}
+    for column in columns:
+        raw = frame.require(column.name, _REQUEST)
+        _require_one(len(raw))
+        values[column.name] = convert_strictly(column.name, raw, column.type, lambda _: _REQUEST)
+    return values
+
+
+def _require_one(rows: int) -> None:
+    if rows != 1:
+        hint = "give one value for each column: an index is searched for one query at a time"
+        raise InputError(f"the request has {rows:,} rows", hint)
+
+
+def _repeated(values: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
+    if rows * sum(value.nbytes for value in values.values()) > _MOST_BYTES:
+        message = f"the request's values take over {_MOST_BYTES >> 20} MiB when repeated for {rows:,} candidates"
+        raise TooLargeError(message, "send shorter values, or ask for fewer candidates")
+    return {name: pa.repeat(value[0], rows) for name, value in values.items()}

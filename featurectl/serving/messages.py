@@ -1,0 +1,132 @@
+"""The clients' requests, and what they make of the replies."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, TypedDict
+
+import pyarrow as pa
+
+from featurectl.errors import InputError
+from featurectl.inference_hooks.retrieval import calls
+from featurectl.serving import arrays, columns, protocol
+
+Time = date | str | None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    features: pa.Table
+    statuses: pa.Table
+    """For each value: `present`, `null`, or `unseen` if the view has no row for the entity."""
+    freshness: pa.Table
+    """For each view or alias, the time of the newest event behind each row."""
+    plan_version: int
+
+
+@dataclass(frozen=True)
+class Pushed:
+    events: int
+    duplicates: int
+    warnings: list[str]
+
+
+class _Searching(TypedDict, total=False):
+    k: int
+    vector: Any
+    embedding: str | None
+    where: str | None
+    exact: bool
+
+
+class Retrieving(_Searching, total=False):
+    service: str | None
+
+
+class Ranking(_Searching, total=False):
+    index: str | None
+    candidates: int | None
+    version: int | None
+    details: bool
+
+
+def lookup_request(service: str, request: Any, at: Time, details: bool) -> Any:
+    return _filled(protocol.LookupRequest(service=service, details=details), request, at)
+
+
+def score_request(model: str, request: Any, at: Time, version: int | None, details: bool) -> Any:
+    return _filled(protocol.ScoreRequest(model=model, version=_version(version), details=details), request, at)
+
+
+def retrieve_request(
+    index: str, request: Any, at: Time, *, k: int = calls.K, vector: Any = None, embedding: str | None = None,
+    where: str | None = None, service: str | None = None, exact: bool = False,
+) -> Any:  # fmt: skip
+    search = _search(calls.search_of(index, k, vector, embedding, where, exact))
+    return _filled(protocol.RetrieveRequest(search=search, service=service), {} if request is None else request, at)
+
+
+def rank_request(
+    model: str, request: Any, at: Time, *, k: int = calls.K, index: str | None = None, candidates: int | None = None,
+    vector: Any = None, embedding: str | None = None, where: str | None = None, exact: bool = False,
+    version: int | None = None, details: bool = False,
+) -> Any:  # fmt: skip
+    search = calls.optional_search(index, candidates, vector, embedding, where, exact)
+    fields = {"k": calls.count_of("k", k), "version": _version(version), "search": search and _search(search)}
+    return _filled(protocol.RankRequest(model=model, details=details, **fields), {} if request is None else request, at)
+
+
+def _search(search: calls.Search) -> dict[str, Any]:
+    return vars(search) | {"vector": None if search.vector is None else search.vector.tolist()}
+
+
+def _version(version: int | None) -> int | None:
+    if version is not None and not (isinstance(version, int) and 0 < version < 2**32):
+        raise InputError(f"`version` is {version!r}", "a version is a number, from 1")
+    return version
+
+
+def _filled(message: Any, request: Any, at: Time) -> Any:
+    if at == "":
+        raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
+    message.at = "" if at is None else str(at)
+    columns.write_request(message.columns, request)
+    return message
+
+
+def push_request(source: str, events: Any) -> Any:
+    message = protocol.PushRequest(source=source)
+    columns.write_request(message.columns, events)
+    return message
+
+
+def features(reply: bytes) -> pa.Table:
+    message = protocol.LookupResponse.FromString(reply)
+    return arrays.read_table(message.features, message.rows)
+
+
+def lookup(reply: bytes) -> Lookup:
+    message = protocol.LookupResponse.FromString(reply)
+    found, freshness = (arrays.read_table(part, message.rows) for part in (message.features, message.freshness))
+    statuses = [arrays.strings(protocol.STATUSES[code] for code in column.statuses) for column in message.features]
+    return Lookup(found, pa.Table.from_arrays(statuses, found.column_names), freshness, message.plan_version)
+
+
+def scores(reply: bytes) -> pa.Table:
+    message = protocol.ScoreResponse.FromString(reply)
+    return arrays.read_table(message.columns, message.rows)
+
+
+def retrieved(reply: bytes) -> pa.Table:
+    message = protocol.RetrieveResponse.FromString(reply)
+    return arrays.read_table(message.columns, message.rows)
+
+
+def ranked(reply: bytes) -> calls.Ranked:
+    message = protocol.RankResponse.FromString(reply)
+    seconds = {stage.name: stage.seconds for stage in message.stages}
+    return calls.Ranked(arrays.read_table(message.columns, message.rows), message.candidates, seconds)
+
+
+def pushed(reply: bytes) -> Pushed:
+    message = protocol.PushResponse.FromString(reply)
+    return Pushed(message.events, message.duplicates, list(message.warnings))

@@ -1,0 +1,137 @@
+"""What the routes of `Retrieve` and `Rank` do, whichever protocol they speak."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from featurectl.errors import InputError, NotFoundError
+from featurectl.inference_hooks.hooks import TEXT_COLUMNS
+from featurectl.inference_hooks.retrieval.calls import Ranked, Search
+from featurectl.inference_hooks.retrieval.ranking import Ranking, require_ranker
+from featurectl.inference_hooks.retrieval.retriever import Asked, with_score
+from featurectl.inference_hooks.retrieval.selections import Attached, Where, embedding_of
+from featurectl.inference_hooks.scoring import Scored
+from featurectl.kernels.columns import whole
+from featurectl.kernels.convert import read_time
+from featurectl.online.answer import Answer
+from featurectl.registry.keys import ALL
+from featurectl.serving import access, metrics, scores
+from featurectl.serving.desk import Call, Desk
+from featurectl.telemetry.ranking import STAGE_SECONDS
+
+_Reply = TypeVar("_Reply")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Of a ranking."""
+
+    model: str
+    version: int | None
+    k: int
+    details: bool
+    search: Search | None
+
+
+async def retrieve(
+    desk: Desk,
+    call: Call,
+    search: Search,
+    service: str | None,
+    request: Any,
+    at: str | None,
+    reply: Callable[[Mapping[str, pa.Array]], _Reply],
+) -> _Reply:
+    access.require_read(call.key, service)
+    _require_scope(desk, call, search, service)
+    attached, asked = desk.service(Attached(search.index, service)), _asked(call, request, at)
+    call.subject = search.index
+    embedded = await _embedded(desk, call, search, request, at)
+
+    def work() -> tuple[_Reply, Answer]:
+        columns, answer = desk.retriever.retrieve(embedded, service, asked)
+        return reply(columns), answer
+
+    found, answer = await desk.search(call, attached, search.k, work)
+    desk.record(answer)
+    return found
+
+
+async def rank(
+    desk: Desk, call: Call, wanted: Wanted, request: Any, at: str | None, reply: Callable[[Ranked], _Reply]
+) -> _Reply:
+    ranking, search = Ranking(desk.retriever, _asked(call, request, at)), wanted.search
+    async with scores.deployed(desk, call, wanted.model, wanted.version) as deployment:
+        model = deployment.live.model
+        require_ranker(model, search)
+        if wanted.details and model.service:
+            access.require_read(call.key, model.service)
+        if not model.service:
+            columns = TEXT_COLUMNS[model.kind]
+            scoring = await desk.prepare_texts(call, request, columns, 0, lambda: ranking.start(deployment, None))
+        elif search:
+            _require_scope(desk, call, search, model.service)
+            with ranking.stage("embed"):
+                embedded = await _embedded(desk, call, search, request, at)
+            service = desk.service(model.service)
+            scoring = await desk.search(call, service, search.k, lambda: ranking.start(deployment, embedded))
+        else:
+            service = desk.service(model.service)
+            scoring = await desk.read(call, service, request, lambda: ranking.start(deployment, None))
+
+        def finish(scored: Scored) -> _Reply:
+            ranked = ranking.result(scored, wanted.k, wanted.details)
+            for stage, seconds in ranked.seconds.items():
+                metrics.of(STAGE_SECONDS, model.name, stage).observe(seconds)
+            return reply(ranked)
+
+        return await scores.finished(desk, call, deployment, scoring, finish)
+
+
+def arrays_of(ranked: Ranked) -> dict[str, pa.Array]:
+    return dict(zip(ranked.table.column_names, map(whole, ranked.table.columns), strict=True))
+
+
+def _asked(call: Call, request: Any, at: str | None) -> Asked:
+    return Asked(request, None if at is None else read_time(at, "`at`"), call.deadline)
+
+
+async def _embedded(desk: Desk, call: Call, search: Search, request: Any, at: str | None) -> Search:
+    if (model := desk.retriever.embedder(search)) is None:
+        return search
+    try:
+        scored = await scores.score(desk, Call(call.deadline, call.key), model, None, request, at, lambda one: one)
+    except NotFoundError as error:
+        raise (desk.retriever.no_such_embedding(model, error) if _reads_all(call) else error) from None
+    return with_score(search, scored)
+
+
+def _reads_all(call: Call) -> bool:
+    return access.may_read(call.key, ALL)
+
+
+def _require_scope(desk: Desk, call: Call, search: Search, service: str | None) -> None:
+    """A filter could be used to guess a feature's value, so it may name only what the key could look up."""
+    if call.key is None or _reads_all(call):
+        return
+    key, plan, attached = call.key, desk.retriever.plan, Attached(search.index, service)
+    services = [one for one in plan.services if one.name == service or access.may_read(key, one.name)]
+    usable = set().union(*map(access.features_of, services))
+    if not any(one.name == search.index and f"{one.view}:{one.feature}" in usable for one in plan.indexes):
+        raise access.out_of_scope(key, f"search index `{search.index:.200}`")
+    embedding = embedding_of(plan, search.index, search.embedding)
+    if embedding and f"{embedding.view}:{embedding.feature}" not in usable:
+        raise access.out_of_scope(key, f"search with `{search.embedding:.200}`")
+    features = access.features_of(attached(plan))
+    if service is None:
+        access.require_features(key, plan, features)
+    if search.where is not None:
+        try:
+            bound = Where(search.where, attached).bind(plan)
+        except InputError as error:  # Its hint may list what the key may not read.
+            raise InputError(error.message, "name the features of the services that this key may read") from None
+        access.require_features(key, plan, bound.features)
+        if bound.reads_outputs:
+            access.require_read(key, service)
