@@ -36,6 +36,7 @@ async def work(
         # One that replaces a dead worker must serve at once, even if a view has outgrown its budget or left the plan.
         replica = desk.project.replicas.collocate(name) if is_first else desk.project.replicas.expect(name)
         replica.start()
+    desk.retriever.indexes.warm()
     server, health = grpc_server(desk, listening.connection_seconds)
     address = address_of(listening.host, listening.grpc_port)
     if tls:
