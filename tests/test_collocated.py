@@ -122,7 +122,7 @@ def test_it_follows_every_writer(kind, applied, collocating, folder, request, mo
     (folder / "more.csv").write_text("id,k,x,n,t\n,b,2,,1970-01-01T00:00:02\n")
     plain.ingest("events", folder / "more.csv")
     run(folder, "materialize")
-    assert held_totals(near) == [1, 2]
+    assert totals(near) == held_totals(near) == [1, 2]
 
     # As a stream's writer does it: b's tiles under other keys, from two partitions.
     project = plain._project
@@ -188,9 +188,9 @@ def test_one_that_falls_behind_reads_the_store_and_loads_again_after_a_gap(appli
         is_stuck, may_go = threading.Event(), threading.Event()
         monkeypatch.setattr(replica, "_report", lambda: (is_stuck.set(), may_go.wait(120)))
         assert is_stuck.wait(120)
+        monkeypatch.setattr(changes.Bell, "ring", lambda _: None)  # As if the pushes were another machine's.
         for key in "abc":
             plain.push("events", [event(key, 1, 1)])
-        changes.written_at.clear()  # As if another process had pushed.
         wait_until(lambda: near.collocated()["v"].staleness > 0.2, "the bound to pass")
         assert (totals(near, "abc"), near.collocated()["v"].is_live) == ([1, 1, 1], False)
         with pytest.raises(StoreError, match="still catching up"):
@@ -280,6 +280,7 @@ def test_a_server_reports_staleness_and_is_unavailable_without_its_store(applied
         assert "no view `w`" in run(folder, "serve", "--collocate", "w", code=1).stderr
         with serving(folder, "--collocate", "v") as server:
             plain.push("events", [event("a", 1, 2.5)])
+            assert "2.5" in str(asked()[1])
             wait_until(lambda: metric("rows") == 1 and asked() and metric("lookups_total"), "a collocated lookup")
             assert "2.5" in str(asked()[1])
             redis.close()

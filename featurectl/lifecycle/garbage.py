@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from featurectl.compiler.plan import Source
 from featurectl.lifecycle.project import Project
+from featurectl.online.changes import Bell
 from featurectl.registry.versions import Applied
 
 
@@ -16,6 +17,7 @@ class Collected:
 
 def collect(project: Project) -> Collected:
     """What every `apply` and `materialize` ends with. Callers hold the workspace's `online` lock."""
+    Bell(project.workspace.root).ring()  # A streaming view may have a new generation.
     applied = project.applied()
     stream = project.stream(applied.namespace)
     generations, views = project.generations(applied.namespace), applied.plan.views

@@ -20,7 +20,7 @@ from featurectl.offline.log import Log
 from featurectl.offline.ray.session import is_ray, session
 from featurectl.offline.ray.tiles import tiles_on_ray
 from featurectl.offline.tiles import KeyedTiles, all_tiles, touched_keys, touched_tiles
-from featurectl.online.changes import note_write
+from featurectl.online.changes import Bell
 from featurectl.online.generations import Advance, Generation, Generations, Head
 from featurectl.online.keys import combine, key_values, row_keys
 from featurectl.online.rows import RowFormat
@@ -80,8 +80,7 @@ class Materializer:
                 ]
                 moves = [advance for advance, _ in steps if advance.generation != advance.head.generation]
                 if not moves or self._generations.advance(moves):
-                    for head in heads:  # Another writer may have brought this one's events online.
-                        note_write(head.key)
+                    Bell(self._workspace.root).ring()
                     return [report for _, report in steps]
                 enrolled = self._generations.enrolled()
                 built = {name: build for name, build in built.items() if build[0].id in enrolled}

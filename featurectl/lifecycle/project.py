@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from featurectl.compiler.plan import Plan
 from featurectl.errors import NotFoundError, suggest
+from featurectl.online.changes import Bell
 from featurectl.online.generations import Generations
 from featurectl.online.mirrors import generations_in
 from featurectl.online.store import MAIN, OnlineStore, open_stores
@@ -46,7 +47,9 @@ class Project:
             applied = self.registry.current() if afresh else self.registry.recent()
             return Origin(applied.plan, applied.namespace, self.online)
 
-        return vars(self).setdefault("replicas", Replicas(origin, self.workspace.own_settings))  # type: ignore[no-any-return]
+        made = Replicas(origin, self.workspace.own_settings, Bell(self.workspace.root))
+        first: Replicas = vars(self).setdefault("replicas", made)  # Two threads may be here.
+        return first
 
     @property
     def stores(self) -> Mapping[str, OnlineStore]:

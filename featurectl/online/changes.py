@@ -7,12 +7,16 @@ Each entry names the cursor before it, so a reader notices one that is overwritt
 gone back in time.
 """
 
+import os
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from featurectl.compiler.times import MINUTE
 from featurectl.online.store import Writes
+from featurectl.settings import STATE_FOLDER
 
 LOG_LANE = -1
 RING = 128
@@ -21,12 +25,26 @@ _LIFE, _MOST_BYTES = 10 * MINUTE, 2 << 20
 # Neither is ever a byte of UTF-8.
 _BEFORE_KEY, _TOO_MANY = b"\xff", b"\xfe"
 
-written_at: dict[bytes, float] = {}
-"""By head, when this process last moved it. A replica that has not looked since then is not read."""
 
+class Bell:
+    """A file's time, by which a push or a build is visible on return to every replica that shares the folder.
 
-def note_write(head_key: bytes) -> None:
-    written_at[head_key] = time.monotonic()
+    A replica that has not looked at its feed since the last ring is not read.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / STATE_FOLDER / "locks" / "online.written"
+
+    def ring(self) -> None:
+        with suppress(OSError):  # The rows are written, and replicas will have them within their bound.
+            self._path.touch()
+            os.utime(self._path, ns=(time.time_ns(),) * 2)  # The system's own stamps are milliseconds apart.
+
+    def last(self) -> int:
+        try:
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return 0
 
 
 def number_of(cursor: str) -> int:

@@ -119,8 +119,6 @@ class Generations:
                 cursor, entry = changes.next_entry(lane, cursor, prefix, advance.rows.keys)
                 writes += [entry, Writes([lane], [record({"cursor": cursor})])]
         if self.store.swap(expected | found, writes):
-            for advance in advances:
-                changes.note_write(advance.head.key)
             return True
         # A replica that has just opened a feed is no rival.
         return self.store.records(keys) != list(found.values()) and self.advance(advances)

@@ -87,7 +87,7 @@ class HeldRows:
 
     def newest(self, rows: Ints) -> Ints:
         """The time of each row's newest event. INT_MIN for one that is removed."""
-        return self._times[rows, _NEWEST]
+        return self._times[:, _NEWEST][rows]
 
     def read(self, names: Sequence[str], rows: Ints | None = None, at: int | None = None) -> dict[str, pa.Array]:
         """Those features, now or at a given time, as a lookup gives them.

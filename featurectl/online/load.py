@@ -35,6 +35,8 @@ class Load:
         self.rows, expiry = HeldRows(view), layout_of(view).expiry
         self.looked_at: float | None = None
         """It has every write from before this. None until it is loaded."""
+        self.heard = -1
+        """The last ring of the bell before then."""
         self._life = expiry and expiry - times.MAX_AHEAD
         self._wanted: dict[bytes, None] = {}
 
@@ -47,10 +49,10 @@ class Load:
         for keys in self.tail.scan():
             self._read(keys)
 
-    def catch_up(self) -> float:
+    def catch_up(self, heard: int) -> float:
         began = time.monotonic()
         self._read(self._expired())
-        self.looked_at = began
+        self.looked_at, self.heard = began, heard
         if self.rows.size > 2 * self.rows.count + 10 * ROWS_PER_STEP:
             raise GapError  # Only a new load frees the numbers of expired rows.
         return began

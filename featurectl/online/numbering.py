@@ -38,7 +38,7 @@ class Numbering:
         rows = np.zeros(len(keys), np.int64)
         _prober()(self._table, self._codes(keys), rows)
         if self._has_text and (found := by_number[rows].tolist()) != keys:
-            for at in np.flatnonzero((objects(found) != objects(keys)) & (rows != NO_ROW)):
+            for at in np.flatnonzero((objects(found) != objects(keys)) & (rows != NO_ROW)).tolist():
                 rows[at] = self._collided.get(keys[at], NO_ROW)
         return rows
 
@@ -50,7 +50,7 @@ class Numbering:
             _prober()(self._table, codes, numbers)
         holders = rows.copy()
         _prober()(self._table, self._codes(keys), holders)
-        self._collided.update((keys[at], int(rows[at])) for at in np.flatnonzero(holders != rows))
+        self._collided.update((keys[at], int(rows[at])) for at in np.flatnonzero(holders != rows).tolist())
 
     def _codes(self, keys: Sequence[Key]) -> Ints:
         return np.fromiter(map(hash, keys) if self._has_text else keys, np.int64, len(keys))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from featurectl.compiler.plan import View
 from featurectl.errors import FeaturectlError, InputError, NotFoundError, StoreError, first_line
 from featurectl.kernels.columns import Ints
-from featurectl.online import changes
+from featurectl.online.changes import Bell
 from featurectl.online.generations import Generations
 from featurectl.online.held import HeldRows
 from featurectl.online.load import ROWS_PER_STEP, Load, Origin
@@ -99,7 +99,7 @@ class Replica:
         self._current_at = self._failed_at = time.monotonic()
 
     def rows(self, seconds: float | None = 10) -> HeldRows:
-        """The rows of the applied plan's view, within the staleness bound, and with this process's own writes.
+        """The rows of the applied plan's view, within the staleness bound, and with this folder's pushes.
 
         While it is loading or behind, this waits. It raises StoreError if that takes longer than `seconds`, and
         at once whatever keeps it from catching up, such as a store that is down.
@@ -128,8 +128,11 @@ class Replica:
         load = self._load
         if load is None or (looked_at := load.looked_at) is None or not load.is_of(origin, view):
             return None
-        is_behind = time.monotonic() - looked_at > self._replicas.settings.collocate_seconds
-        return None if is_behind or looked_at <= changes.written_at.get(load.tail.head_key, 0) else load.rows
+        if load.heard != self._replicas.bell.last():
+            if self._problem is None:
+                self._wake.set()
+            return None
+        return None if time.monotonic() - looked_at > self._replicas.settings.collocate_seconds else load.rows
 
     @property
     def bytes(self) -> int:
@@ -185,23 +188,21 @@ class Replica:
         """Whether there is more to do at once."""
         load = self._load
         if load is None or not load.is_of(origin, view):
-            load = None
+            load = None  # Frees its rows before the next are read.
             self._forget(stop)
             load = self._begin(origin, view, stop)
         try:
             if load.looked_at is None:
                 load.fill()
-            self._current_at = load.catch_up()
+            self._current_at = load.catch_up(self._replicas.bell.last())
         except Exception as error:
             is_refused, last = isinstance(error, OverBudgetError), self._setback
             if (load.looked_at is None or is_refused) and not stop.is_set():
                 seconds = 2 * last.seconds if last else _RETRY_SECONDS
                 seconds = _REFUSED_SECONDS if is_refused else min(seconds, _REFUSED_SECONDS)
                 cause = None if isinstance(error, GapError) else _bare(error)
-                self._load, self._setback = (
-                    None,
-                    _Setback(load.tail.generation, cause, seconds, time.monotonic() + seconds),
-                )
+                self._setback = _Setback(load.tail.generation, cause, seconds, time.monotonic() + seconds)
+                self._forget(stop)
             raise
         self._problem = self._setback = None
         return load.rows.refresh(ROWS_PER_STEP)
@@ -250,9 +251,9 @@ def _bare(error: Exception) -> FeaturectlError:
 class Replicas:
     """One project's, in this process. They share one memory budget."""
 
-    def __init__(self, origin: Callable[..., Origin], settings: Settings) -> None:
+    def __init__(self, origin: Callable[..., Origin], settings: Settings, bell: Bell) -> None:
         """`origin(True)` asks the registry afresh."""
-        self.origin, self.settings = origin, settings
+        self.origin, self.settings, self.bell = origin, settings, bell
         self.by_name: dict[str, Replica] = {}
         self._locks: dict[int, threading.Lock] = {}
 
