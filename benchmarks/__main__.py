@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import collocated, hot_key, join, models, online, ray_engine, serve, skew, stream
+from benchmarks import collocated, hot_key, join, models, online, ranking, ray_engine, serve, skew, stream
 
 BENCHMARKS = {
     "join": join.against_polars,
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "serve": serve.against_feast,
     "stream": stream.against_feast,
     "models": models.against_direct_calls,
+    "ranking": ranking.while_streaming,
     "skew": skew.against_the_join,
 }
 
