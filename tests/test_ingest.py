@@ -102,18 +102,15 @@ BAD = {
     "future.csv": (HEADER + "e,a,1,1,2999-01-01\n", r"line 2, column `t`: '2999-01-01T00:00:00Z' is in the future"),
     "short.csv": (HEADER + GOOD + "e,a,1\n", r"line 3: the header has 5 fields, but this row has 3"),
     "quote.csv": ('x,n,t,id,k\n1,1,2024-01-01,e,"a\n1,1,2024-01-01,e,b\n', r"line 2: a quote is not closed"),
-    "latin1.csv": (HEADER.encode() + b"e,caf\xe9,1,1,2024-01-01\n", r"line 2, column `k`: .* is not UTF-8"),
     "column.csv": ("id,kk,x,n,t\n", r"has no column `k`\nhint: did you mean `kk`"),
     "twice.csv": ("id,k,x,n,t,x\n", r"two columns named `x`"),
-    "spaces.csv": ("id, k, x, n, t\n", r"a space after each separator"),
     "empty.csv": ("", r"is empty"),
     "cut.csv.gz": (gzip.compress(CSV)[:-12], r"cannot be read"),
     "value.jsonl": (JSONL + b'\n{"t": "2024-01-01", "n": true}\n', r"line 4, column `n`: True is not an int"),
     "syntax.jsonl": (JSONL + b"{oops\n", r"line 3: this is not JSON"),
-    "array.json": ("[{}]", r"a JSON array"),
     "value.parquet": (parquet([*ROWS, {**ROWS[0], "t": None}]), r"row 3, column `t`: null"),
     "cut.parquet": (parquet(ROWS)[:-9], r"complete Parquet file"),
-    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0", r"is not CSV, Parquet or JSON Lines"),
+    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0", r"is not CSV, Parquet, JSON or xlsx"),
 }  # fmt: skip
 
 

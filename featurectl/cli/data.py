@@ -5,7 +5,7 @@ import sys
 from dataclasses import astuple
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,6 +20,7 @@ from featurectl.cli.output import (
     print_table,
     progress_bar,
 )
+from featurectl.cli.styles import with_style
 from featurectl.compiler import times
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ Service = Annotated[str, typer.Argument(help="A service of the applied plan.")]
 Pairs = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Each key and input.")]
 At = Annotated[str | None, typer.Option(metavar="T", help="Look up at T instead of now.")]
 Nulls = Annotated[
-    list[str] | None, typer.Option("--null", metavar="TEXT", help="CSV text that is null in string columns too.")
+    list[str] | None, typer.Option("--null", metavar="TEXT", help="Text that is null in string columns too.")
 ]
 
 
@@ -56,18 +57,20 @@ def request_of(pairs: list[str] | None) -> dict[str, str]:
     return request
 
 
+@with_style
 def ingest(
     source: Annotated[str, typer.Argument(help="A source of the applied plan.")],
-    files: Annotated[list[Path], typer.Argument(help="CSV, Parquet or JSON Lines, compressed or not.", readable=False)],
+    files: Annotated[list[Path], typer.Argument(help="CSV, Parquet, JSON or xlsx, compressed or not.", readable=False)],
     time: Annotated[str | None, typer.Option(metavar="T", help="The time of all events, if the file has none.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Set bad rows aside and go on.")] = False,
     nulls: Nulls = None,
     as_json: Json = False,
+    **style: Any,
 ) -> None:
     """Append files to a source's log, all or nothing."""
     with progress_bar(f"ingesting {source}") as progress, noting_interrupts():
         result = open_store().ingest(
-            source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress
+            source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress, **style
         )
     for warning in result.warnings:
         note(f"warning: {warning}")
@@ -106,6 +109,7 @@ def materialize(
     )
 
 
+@with_style
 def join(
     service: Service,
     spine: Annotated[
@@ -117,6 +121,7 @@ def join(
     nulls: Nulls = None,
     engine: _Engine = Engine.LOCAL,
     as_json: Json = False,
+    **style: Any,
 ) -> None:
     """Write a training set: the spine's columns, then each row's features as of its time."""
     with progress_bar(f"joining {service}") as progress:
@@ -129,6 +134,7 @@ def join(
             nulls=nulls or (),
             engine=engine.value,
             on_progress=progress,
+            **style,
         )
     for warning in result.warnings:
         note(f"warning: {warning}")

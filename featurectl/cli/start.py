@@ -4,25 +4,42 @@ import shlex
 import signal
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from featurectl.cli.data import Nulls
 from featurectl.cli.output import Json, live_table, note, print_json
+from featurectl.cli.styles import with_style
 
 
+@with_style
 def init(
-    folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")] = Path(), as_json: Json = False
+    folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")] = Path(),
+    file: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="Draft it from your own file.")] = None,
+    nulls: Nulls = None,
+    as_json: Json = False,
+    **style: Any,
 ) -> None:
-    """Start a project, with a small example to edit."""
+    """Start a project, with a small example to edit, or with a draft for a file of your own."""
     from featurectl.demo.starter import NEXT_STEPS, write_starter
 
-    written = write_starter(folder)
+    if file is None:
+        if nulls or any(style.values()):
+            raise typer.BadParameter("the flags that describe a file need `--from FILE`")
+        written, steps, notes = write_starter(folder), NEXT_STEPS, list[str]()
+    else:
+        from featurectl.demo.draft import write_draft
+        from featurectl.offline.readers.style import Style
+
+        written, steps, notes = write_draft(folder, file, nulls or (), Style(**style))
+    for text in notes:
+        note(f"warning: {text}")
     if as_json:
-        print_json({"project": str(folder.resolve()), "files": written})
+        print_json({"project": str(folder.resolve()), "files": written, "steps": steps, "warnings": notes})
     else:
         print(f"Wrote {', '.join(written)} in {folder.resolve()}")
-        _print_next(folder, NEXT_STEPS)
+        _print_next(folder, steps)
 
 
 def demo(

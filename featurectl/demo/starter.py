@@ -1,5 +1,6 @@
 """The small project that `featurectl init` writes. Its data is made up."""
 
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
@@ -18,15 +19,23 @@ NEXT_STEPS = [
 
 
 def write_starter(folder: Path) -> list[str]:
-    for taken in [*sorted(folder.glob("*.feat")), *(folder / name for name in _FILES)]:
+    check_free(folder, _FILES)
+    files = resources.files(__package__).joinpath("starter_files")
+    return write_project(folder, {name: files.joinpath(name).read_bytes() for name in _FILES})
+
+
+def check_free(folder: Path, names: Iterable[str]) -> None:
+    for taken in [*sorted(folder.glob("*.feat")), *(folder / name for name in names)]:
         if taken.exists():
             raise InputError(
                 f"{taken} already exists, so nothing was written", "name a new folder: `featurectl init DIR`"
             )
+
+
+def write_project(folder: Path, files: dict[str, bytes]) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in _FILES:
-        (folder / name).write_bytes(resources.files(__package__).joinpath("starter_files", name).read_bytes())
-    if (folder / ".gitignore").exists():
-        return list(_FILES)
-    (folder / ".gitignore").write_text(f"{STATE_FOLDER}/\n")
-    return [*_FILES, ".gitignore"]
+    if not (folder / ".gitignore").exists():
+        files = files | {".gitignore": f"{STATE_FOLDER}/\n".encode()}
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return list(files)

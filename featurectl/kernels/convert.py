@@ -4,7 +4,7 @@
 up on anything unusual, and the column is then read value by value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeAlias
@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import types as arrow
 
 from featurectl.compiler import times
+from featurectl.compiler.plan import Column
 from featurectl.compiler.types import STRING, TIMESTAMP, Type
 from featurectl.errors import InputError
 from featurectl.kernels.columns import MAX_BLOB, TIME, arrow_type, finite, known_in, matrix_of, vectors_from
@@ -45,15 +46,32 @@ class Problem:
         return f"column `{self.column}`: {shown if len(shown) <= 80 else shown[:77] + '...'} {self.reason}"
 
 
+Converted: TypeAlias = tuple[dict[str, pa.Array], dict[int, Problem]]
+Converter: TypeAlias = Callable[[Mapping[str, Raw], Sequence[Column]], Converted]
+
+
+def convert_columns(raw: Mapping[str, Raw], columns: Sequence[Column]) -> Converted:
+    """The typed columns, and the first problem of each bad row."""
+    typed, problems = {}, dict[int, Problem]()
+    for column in columns:
+        typed[column.name], found = convert(column.name, raw[column.name], column.type)
+        problems = found | problems
+    return typed, problems
+
+
 def convert(name: str, raw: Raw, type_: Type) -> tuple[pa.Array, dict[int, Problem]]:
-    """The typed column, with null in place of each bad value, and the problem of each bad row."""
-    try:
-        if (array := _in_bulk(raw, type_)) is not None:
-            return array, {}
-    except _GIVE_UP:
-        pass
-    values, problems = [], {}
+    """The typed column, with null in place of each bad value, and the problem of each bad row.
+
+    A reader may have left a Problem in place of a value.
+    """
+    if (array := in_bulk(raw, type_)) is not None:
+        return array, {}
+    values, problems = list[Any](), {}
     for row, value in enumerate(raw if isinstance(raw, list) else python_values(raw)):
+        if isinstance(value, Problem):
+            values.append(None)
+            problems[row] = value
+            continue
         try:
             values.append(read_value(value, type_))
         except BadValue as error:
@@ -85,6 +103,14 @@ def python_values(array: pa.Array) -> list[Any]:
         return list(array.to_numpy(zero_copy_only=False))  # Python's datetime cannot hold every Arrow time.
     values: list[Any] = (array.cast(pa.binary()) if arrow.is_string(array.type) else array).to_pylist()
     return values
+
+
+def in_bulk(raw: Raw, type_: Type) -> pa.Array | None:
+    """The typed column, if nothing in it is unusual."""
+    try:
+        return _in_bulk(raw, type_)
+    except _GIVE_UP:
+        return None
 
 
 def _in_bulk(raw: Raw, type_: Type) -> pa.Array | None:
@@ -129,6 +155,8 @@ def _floats(array: pa.Array, type_: Type) -> pa.Array | None:
     if arrow.is_decimal(array.type):
         array = array.cast(pa.string())  # A direct cast does not give the nearest float.
     accepted = arrow.is_floating(array.type) or arrow.is_integer(array.type) or arrow.is_string(array.type)
+    if arrow.is_string(array.type):
+        array[:100].cast(pa.float64())  # A failed cast is slow, so a few values decide whether it is worth trying.
     return finite(array.cast(pa.float64(), safe=False)) if accepted else None
 
 
@@ -169,6 +197,7 @@ def _parse_times(text: pa.Array) -> pa.Array:
             return text.cast(type_)
         except pa.ArrowInvalid:
             continue
+    _ints(text.drop_null()[:1], TIMESTAMP)  # It raises, as above.
     return _ints(text, TIMESTAMP) or text
 
 

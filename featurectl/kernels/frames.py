@@ -18,6 +18,7 @@ from featurectl.kernels.convert import Raw
 class Frame(ABC):
     is_sparse = False
     """Rows may leave out the columns that are null."""
+    is_file = False
 
     def __init__(self, data: Any, names: Iterable[Any], rows: int) -> None:
         self.data = data

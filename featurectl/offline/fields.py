@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from featurectl.compiler.plan import Column, Source
 from featurectl.compiler.types import STRING
-from featurectl.kernels.convert import Raw
+from featurectl.kernels.convert import Problem, Raw
 from featurectl.kernels.frames import Frame
+from featurectl.kernels.values import NULL_WORDS
 
 _CONTAINERS = (Mapping, list, tuple, np.ndarray)
 
@@ -24,13 +25,23 @@ def given_columns(source: Source) -> tuple[Column, ...]:
     return (*source.columns, *(Column(name, type_) for name, type_ in more.items() if name not in types))
 
 
-def nested(record: Mapping[str, Any], name: str, path: str) -> Any:
-    """The value at the path; or else under the whole path as one name, or under the column's own."""
+def nested(record: Mapping[str, Any], name: str, path: str, is_file: bool = False) -> Any:
+    """The value at the path; or else under the whole path as one name, or under the column's own.
+
+    In a file, broken JSON on the way gives a Problem.
+    """
     root, *steps = path.split(".")
     value: Any = record.get(root)
     if steps and isinstance(value, str | bytes):  # JSON in a CSV file's cell.
-        with suppress(ValueError, RecursionError):
+        try:
             value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+            # Other text may be the column's own value, or a field that is an object only at times.
+            is_cell = isinstance(value, bytes) and root != name and text.strip() not in NULL_WORDS
+            if is_file and (is_cell or text.lstrip().startswith(("{", "["))):
+                cause = getattr(error, "msg", "it is not UTF-8 or too deep").removesuffix(" at")
+                return Problem(root, text, f"is not JSON, so `{path}` cannot be read: {cause}")
     is_inside = not steps or isinstance(value, _CONTAINERS)
     for step in steps:
         if isinstance(value, Mapping):
@@ -77,7 +88,8 @@ def _column(frame: Frame, name: str, path: str) -> Raw:
             with suppress(pa.ArrowException):  # A list is on the way, or the field is missing.
                 return pc.struct_field(raw, steps)
     values = [c if isinstance(c, list) else c.to_pylist(maps_as_pydicts="lossy") for c in columns.values()]
-    return [nested(dict(zip(columns, row, strict=True)), name, path) for row in zip(*values, strict=True)]
+    records = (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+    return [nested(record, name, path, frame.is_file) for record in records]
 
 
 def _has_values(raw: Raw) -> bool:

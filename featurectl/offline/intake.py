@@ -23,8 +23,12 @@ from featurectl.offline.duck import connect
 from featurectl.offline.fields import flattened, given_columns
 from featurectl.offline.log import Log
 from featurectl.offline.readers import open_reader
-from featurectl.offline.readers.base import BadRow, Reader
+from featurectl.offline.readers.base import BadRow, Batch, Reader
+from featurectl.offline.readers.style import Style
+from featurectl.offline.spelling import Spelling
 from featurectl.workspace import Workspace
+
+_WITH_FLAGS = ".flags"
 
 
 @dataclass
@@ -46,7 +50,8 @@ class FileOptions:
     """The time of every event, for a file that has no time column."""
     skip_bad_rows: bool = False
     nulls: tuple[str, ...] = ()
-    """Text that is null in any column of a CSV file."""
+    """Text that is null in any column."""
+    style: Style = field(default_factory=Style)
 
 
 def checked(plan: Plan, source: Source, events: Any) -> tuple[pa.Table, list[str]]:
@@ -87,16 +92,16 @@ def ingest(
 ) -> Ingested:
     """`progress` is told the bytes read so far, and the bytes in all."""
     result = Ingested(source.name)
-    readers = [open_reader(path, options.nulls) for path in paths]
+    readers = [open_reader(path, options.nulls, options.style) for path in paths]
     total, done = sum(reader.size for reader in readers), 0
     staged: dict[str, tuple[Path, gate.Staged]] = {}
     before = logs.open(source)
     with connect(workspace) as duck:
         bad_rows = duck.scratch / "bad-rows.jsonl"
         for reader in readers:
-            digest = _digest(reader.path, options)
+            digest = _digest(reader, source, options)
             if digest in staged or before.has_file(digest):
-                result.already_ingested.append(str(reader.path))
+                _skip(reader.path, digest, options, before, result)
             else:
                 tables = _validated(reader, plan, source, options, result, bad_rows)
                 tables = _reporting(tables, reader, done, total, progress)
@@ -113,22 +118,49 @@ def ingest(
         def admit(log: Log) -> None:
             # Another ingest of the same file may have committed while this one was reading.
             for digest in [digest for digest in staged if log.has_file(digest)]:
-                result.already_ingested.append(str(staged.pop(digest)[0]))
+                _skip(staged.pop(digest)[0], digest, options, log, result)
             # A file that gave no events is not recorded, so that it can be tried again under a mended declaration.
             files = {digest: file for digest, (_, file) in staged.items() if file.rows}
-            result.events = gate.admit(duck, log, list(files.values()), files)
+            marks = [digest + mark for digest in files for mark in ("", *_flag_marks(options))]
+            result.events = gate.admit(duck, log, list(files.values()), marks)
             result.duplicates = sum(file.rows for file in files.values()) - result.events
 
         logs.commit(source, admit)
     return result
 
 
-def _digest(path: Path, options: FileOptions) -> str:
-    """The same file at another `--time` is another snapshot of its table, not a repeat."""
-    with path.open("rb") as file:
+def _digest(reader: Reader, source: Source, options: FileOptions) -> str:
+    """Another sheet is another table, and another `--time` is another snapshot of one.
+
+    The other flags are left out: under them the same events would be read again, and would count twice.
+    """
+    with reader.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    digest.update(str(options.time).encode())
+    digest.update(f"{options.time}{reader.part(_required(source, options))}".encode())
     return digest.hexdigest()[:32]
+
+
+def _flag_marks(options: FileOptions) -> tuple[str, ...]:
+    """Recorded after a file's digest: that it was read with flags, and with which."""
+    flags = {**asdict(options.style), "sheet": None, "nulls": sorted(set(options.nulls))}
+    told = json.dumps({name: value for name, value in flags.items() if value}, default=str, sort_keys=True)
+    return () if told == "{}" else (_WITH_FLAGS, "." + hashlib.sha256(told.encode()).hexdigest()[:8])
+
+
+def _skip(path: Path, digest: str, options: FileOptions, log: Log, result: Ingested) -> None:
+    result.already_ingested.append(str(path))
+    marks = _flag_marks(options)
+    if log.has_file(digest) and (not log.has_file(digest + marks[-1]) if marks else log.has_file(digest + _WITH_FLAGS)):
+        result.warnings.append(
+            f"{path} was ingested with other flags, and its events stay as they were read then. "
+            "To read it anew, give the source a new name"
+        )
+
+
+def _required(source: Source, options: FileOptions) -> list[str]:
+    """The columns that a header must have."""
+    optional = [*dict(source.paths), *[source.time] * (options.time is not None)]
+    return [column.name for column in source.columns if column.name not in optional]
 
 
 def _reporting(
@@ -142,30 +174,35 @@ def _reporting(
 def _validated(
     reader: Reader, plan: Plan, source: Source, options: FileOptions, result: Ingested, bad_rows: Path
 ) -> Iterator[pa.Table]:
-    names = [column.name for column in source.columns]
-    required = [name for name in names if name != source.time or options.time is None]
-    seen: dict[str, None] = {}
-    wanted, flat = [c.name for c in given_columns(source)], [n for n in required if n not in dict(source.paths)]
-    for batch in reader.batches(wanted, flat, {source.time: "; if the file has no times, give one with `--time`"}):
-        frame = flattened(batch.frame, source)
-        seen |= dict.fromkeys(frame.names)
-        raw = declared_columns(frame, source)
-        if options.time is not None:
-            if source.time in frame.names:
-                raise InputError(f"{reader.path} has its own times, in `{source.time}`", "leave out `--time`")
-            raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), batch.frame.rows)
-        table, problems = gate.validate(source, raw, times.now())
+    """A file's good events. With `skip_bad_rows`, the others are added to the file `bad_rows`."""
+    wanted, seen = [column.name for column in given_columns(source)], dict[str, None]()
+    hints = {source.time: "; if the file has no times, give one with `--time`"}
+
+    def batches() -> Iterator[tuple[Batch, dict[str, Raw]]]:
+        for batch in reader.batches(wanted, _required(source, options), hints):
+            frame = flattened(batch.frame, source)
+            seen.update(dict.fromkeys(frame.names))
+            raw = declared_columns(frame, source)
+            if options.time is not None:
+                if source.time in frame.names:
+                    raise InputError(f"{reader.path} has its own times, in `{source.time}`", "leave out `--time`")
+                raw[source.time] = pa.repeat(pa.scalar(options.time, TIME), batch.frame.rows)
+            yield batch, raw
+
+    spelling = Spelling(reader, source.columns, batches)
+    for batch, raw in batches():
+        table, problems = gate.validate(source, raw, times.now(), spelling.convert)
         if bad := batch.locate(problems):
             if not options.skip_bad_rows:
-                if source.time in required and source.time not in seen:
+                if options.time is None and source.time not in seen:
                     _absent_columns(plan, source, list(seen), str(reader.path))
                 hint = "correct it, or pass `--skip-bad-rows` to set such rows aside. Nothing was ingested"
                 raise InputError(str(bad[0]), hint)
             _set_aside(bad, bad_rows)
             result.bad_rows += len(bad)
         yield table
-    given = [*seen, *(name for name in names if name not in required)]
-    result.warnings += _absent_columns(plan, source, given, str(reader.path)) if seen else []
+    given = [*seen, *[source.time] * (options.time is not None)]
+    result.warnings += [*reader.warnings, *(_absent_columns(plan, source, given, str(reader.path)) if seen else [])]
 
 
 def declared_columns(frame: Frame, source: Source) -> dict[str, Raw]:

@@ -1,32 +1,27 @@
 """Spines: the rows that a training set is built for, from a frame or from a file."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from featurectl.compiler.plan import Column
-from featurectl.compiler.types import BOOL, FLOAT, INT, STRING, Type
+from featurectl.compiler.types import FLOAT, INT, STRING
 from featurectl.errors import InputError, suggest
 from featurectl.kernels.columns import known_in, whole
-from featurectl.kernels.convert import Problem, Raw, convert
+from featurectl.kernels.convert import Converted, Converter, Problem, Raw, convert, convert_columns
 from featurectl.kernels.frames import Frame
-from featurectl.kernels.values import NULL_WORDS
-from featurectl.offline.readers.base import Reader
+from featurectl.offline.readers.base import Batch, Reader
 from featurectl.offline.readers.csv import CsvReader
 from featurectl.offline.readers.parquet import ParquetReader
+from featurectl.offline.spelling import Spelling, looks
+from featurectl.offline.writers import json_value
 
-# What a CSV column must look like throughout to be given a type. Leading zeros and long digit strings stay text.
-_LOOKS: dict[Type, str] = {
-    INT: r"-?(0|[1-9][0-9]{0,17})",
-    FLOAT: r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?",
-    BOOL: "true|false|True|False|TRUE|FALSE",
-}
 _MEND = "correct the value, or drop the row"
 
 
@@ -40,13 +35,9 @@ def typed_spine(frame: Frame, columns: Sequence[Column], time: str) -> dict[str,
 
 
 def convert_spine(
-    raw: dict[str, Raw], columns: Sequence[Column], time: str | None
-) -> tuple[dict[str, pa.Array], dict[int, Problem]]:
-    typed: dict[str, pa.Array] = {}
-    problems: dict[int, Problem] = {}
-    for column in columns:
-        typed[column.name], found = convert(column.name, raw[column.name], column.type)
-        problems = found | problems
+    raw: Mapping[str, Raw], columns: Sequence[Column], time: str | None, convert: Converter = convert_columns
+) -> Converted:
+    typed, problems = convert(raw, columns)
     if time is not None:
         for row in np.flatnonzero(~known_in(typed[time])).tolist():
             problems.setdefault(row, Problem(time, None, "is not allowed: every row needs a time"))
@@ -87,45 +78,63 @@ class SpineFile:
         if size or first:
             yield _drain(held)
 
-    def _pieces(self) -> Iterator[Slice]:
+    def _batches(self) -> Iterator[tuple[Batch, dict[str, Raw]]]:
         for batch in self._reader.batches(None, self._required):
             frame = batch.frame
-            raw = {n: frame.column(n) if n in frame.names else [None] * frame.rows for n in self._types or frame.names}
-            typed, problems = convert_spine(raw, self._columns, self._time)
+            names = self._types or frame.names
+            yield batch, {name: frame.column(name) if name in frame.names else [None] * frame.rows for name in names}
+
+    def _pieces(self) -> Iterator[Slice]:
+        spelling = Spelling(self._reader, self._columns, self._batches, self._keep_text)
+        for batch, raw in self._batches():
+            typed, problems = convert_spine(raw, self._columns, self._time, spelling.convert)
             for bad in batch.locate(problems):
                 raise InputError(str(bad), _MEND)
-            yield Slice(pa.table({name: self._own(name, column, typed) for name, column in raw.items()}), typed)
+            own = {name: self._own(batch, name, column, typed) for name, column in (raw | spelling.texts).items()}
+            yield Slice(pa.table(own), typed)
 
-    def _own(self, name: str, raw: Raw, typed: dict[str, pa.Array]) -> pa.Array:
+    def _own(self, batch: Batch, name: str, raw: Raw, typed: dict[str, pa.Array]) -> pa.Array:
         if not self._types:
             return raw
         if name in typed and not self._keep_text:
             return typed[name]
         type_ = self._types[name]
-        if isinstance(type_, Type):
-            array, problems = convert(name, raw, type_)
-            for problem in problems.values():
-                raise InputError(f"{self._reader.path}, {problem}", "save the file as UTF-8")
+        if isinstance(type_, tuple):
+            array, problems = convert(name, looks.plain(raw, type_[1]), STRING if self._keep_text else type_[0])
+            for bad in batch.locate(problems):
+                raise InputError(str(bad), "name the file's encoding with `--encoding`, or save it as UTF-8")
             return array
         if type_ is None:
-            return pa.array([v if v is None or isinstance(v, str) else json.dumps(v) for v in raw], pa.string())
+            for bad in batch.locate({row: value for row, value in enumerate(raw) if isinstance(value, Problem)}):
+                raise InputError(str(bad), _MEND)
+            return pa.array([_as_text(value) for value in raw], pa.string())
         return pa.array(raw, type_)
 
     def _csv_types(self) -> dict[str, Any]:
-        fitting: dict[str, list[Type]] = {}
-        filled = set()
-        for batch in self._reader.batches(None, self._required):
+        reader, told, seen = self._reader, self._reader.style.decimal, dict[str, looks.Looks]()
+        numbers = [column.name for column in self._columns if column.type in (INT, FLOAT)]
+        for batch in reader.batches(None, self._required):
             for name in batch.frame.names:
-                text = whole(batch.frame.column(name))
-                text = text.filter(pc.invert(pc.is_in(text, pa.array([*NULL_WORDS, None], pa.binary()))))
-                filled |= {name} if len(text) else set()
-                candidates = fitting.get(name, [] if self._keep_text or name in self._required else list(_LOOKS))
-                fitting[name] = [
-                    t for t in candidates if not pc.match_substring_regex(text, f"^({_LOOKS[t]})$").false_count
-                ]
-            if not any(fitting.values()):
+                column = seen.setdefault(name, looks.Looks())
+                if name in self._required and name not in numbers:
+                    column.left.clear()
+                elif name in reader.unnamed or not (self._keep_text and reader.separator == "," and not told):
+                    column.see(whole(batch.frame.column(name)))
+            # In CSV to CSV, only numbers with decimal commas are rewritten.
+            shown = {column.marks[0] for column in seen.values() if len(column.marks) == 1}
+            if self._keep_text and not (told or "," in shown or (reader.separator == ";" and not shown)):
+                for column in seen.values():
+                    column.left.clear()
+            is_sure = all(seen[name].has_values for name in reader.unnamed & seen.keys())
+            if is_sure and not any(column.left for column in seen.values()):
                 break
-        return {name: types[0] if types and name in filled else STRING for name, types in fitting.items()}
+        types = {}
+        for name, look in looks.settled(seen, reader).items():
+            if not look and name not in self._required:
+                reader.warn(f": `{name}` stays text, as nothing settles its decimal mark. `--decimal` names it")
+            if seen[name].has_values or name not in reader.unnamed:
+                types[name] = look if look and name not in self._required else looks.TEXT
+        return types
 
     def _json_types(self) -> dict[str, Any]:
         """None for a column whose values have no type in common. It is written out as text."""
@@ -145,7 +154,14 @@ class SpineFile:
         for name in self._required:
             if types and name not in types:
                 raise InputError(f"{self._reader.path} has no column `{name}`", suggest(name, types, "file's columns"))
+        types = {name: type_ for name, type_ in types.items() if type_ != pa.null() or name not in self._reader.unnamed}
         return types or dict.fromkeys(self._required)
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return json_value(value) if isinstance(value, date) else json.dumps(value)
 
 
 def _drain(pieces: list[Slice]) -> Slice:

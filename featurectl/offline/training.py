@@ -22,6 +22,7 @@ from featurectl.offline.ray.output import Output
 from featurectl.offline.ray.session import in_order, is_ray, session
 from featurectl.offline.ray.shuffle import packed, task_bytes, unpacked
 from featurectl.offline.readers import open_reader
+from featurectl.offline.readers.style import Style
 from featurectl.offline.spines import Slice, SpineFile, typed_spine
 from featurectl.offline.writers import codec_of, format_of, open_writer
 from featurectl.workspace import Workspace
@@ -73,11 +74,11 @@ class TrainingSets:
         return joined
 
     def from_file(
-        self, path: Path, output: Path, nulls: tuple[str, ...], progress: Callable[[int, int], None]
+        self, path: Path, output: Path, nulls: tuple[str, ...], style: Style, progress: Callable[[int, int], None]
     ) -> Joined:
         """A spine too large for memory is joined in slices. Without Ray, each reads the log for its keys and times."""
         keep_text = format_of(output) == "csv"
-        reader = open_reader(path, nulls)
+        reader = open_reader(path, nulls, style)
         if output.exists() and output.samefile(path):
             raise InputError(f"{output} is the spine itself", "write the training set to another file")
         spine = SpineFile(reader, self._columns, self._time, keep_text)
@@ -90,7 +91,8 @@ class TrainingSets:
                 del piece
 
         rows = (self._write_on_ray if self._on_ray else self._write)(slices, output)
-        return Joined(self._service.name, rows, len(self._service.outputs), str(output), self._warnings)
+        warnings = [*self._warnings, *reader.warnings]
+        return Joined(self._service.name, rows, len(self._service.outputs), str(output), warnings)
 
     def _write(self, slices: Callable[[int], Iterator[Slice]], output: Path) -> int:
         rows = 0

@@ -9,17 +9,15 @@ import pyarrow.compute as pc
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.kernels.columns import TIME, known_in, raw_values
-from featurectl.kernels.convert import Problem, Raw, convert
+from featurectl.kernels.convert import Converter, Problem, Raw, convert_columns
 from featurectl.offline.log import ARRIVED, POSITION
 
 
-def validate(source: Source, raw: Mapping[str, Raw], now: int) -> tuple[pa.Table, dict[int, Problem]]:
+def validate(
+    source: Source, raw: Mapping[str, Raw], now: int, convert: Converter = convert_columns
+) -> tuple[pa.Table, dict[int, Problem]]:
     """The good rows, typed, and the first problem of each bad one."""
-    columns: dict[str, pa.Array] = {}
-    problems: dict[int, Problem] = {}
-    for column in source.columns:
-        columns[column.name], found = convert(column.name, raw[column.name], column.type)
-        problems = found | problems
+    columns, problems = convert(raw, source.columns)
     time = columns[source.time]
     for row in np.flatnonzero(~known_in(time)).tolist():
         problems.setdefault(row, Problem(source.time, None, "is not allowed: every event needs a time"))

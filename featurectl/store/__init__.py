@@ -9,12 +9,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from featurectl.lifecycle import changes
 from featurectl.store.base import PathLike, Time, duration, micros, silent, words
 from featurectl.store.models import ModelMethods
 from featurectl.store.monitoring import MonitoringMethods
+from featurectl.store.ranking import RankingMethods
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -26,13 +27,14 @@ if TYPE_CHECKING:
     from featurectl.lifecycle.testing import Outcome
     from featurectl.lifecycle.upkeep import Compacted
     from featurectl.offline.intake import Ingested
+    from featurectl.offline.readers.style import StyleOptions
     from featurectl.offline.training import Joined, TrainingSets
     from featurectl.streaming.messages.rejects import Reject
 
 Frame = TypeVar("Frame")
 
 
-class FeatureStore(ModelMethods, MonitoringMethods):
+class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
     """The project in the folder `path`. Safe to share among threads. A time without a zone is UTC."""
 
     def plan(self) -> changes.Proposal:
@@ -71,16 +73,22 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         skip_bad_rows: bool = False,
         nulls: Iterable[str] = (),
         on_progress: Callable[[int, int], None] = silent,
+        **style: Unpack[StyleOptions],
     ) -> Ingested:
-        """Appends CSV, Parquet or JSON Lines files to a source's log, in one commit.
+        """Appends CSV, Parquet, JSON or xlsx files to a source's log, in one commit.
 
         `materialize` puts them online. While the source is streaming, this does that too.
+        `style` settles what a file leaves open, as the command's flags do: `timezone="Europe/Berlin"`, and so on.
         """
         from featurectl.lifecycle import upkeep
         from featurectl.offline.intake import FileOptions
+        from featurectl.offline.readers.style import Style
+        from featurectl.offline.spelling.clocks import local_time
 
         paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
-        options = FileOptions(micros(time, "time"), skip_bad_rows, words(nulls))
+        told = Style(**style)
+        at = None if time is None else local_time(time, "`time`", told)
+        options = FileOptions(at, skip_bad_rows, words(nulls), told)
         return upkeep.ingest(self._project, source, paths, options, on_progress)
 
     def push(self, source: str, events: Any) -> Ingested:
@@ -126,10 +134,13 @@ class FeatureStore(ModelMethods, MonitoringMethods):
         nulls: Iterable[str] = (),
         engine: str = "local",
         on_progress: Callable[[int, int], None] = silent,
+        **style: Unpack[StyleOptions],
     ) -> Joined:
-        """`get_historical_features` from one file to another, in bounded memory."""
+        """`get_historical_features` from one file to another, in bounded memory. `style` is as for `ingest`."""
+        from featurectl.offline.readers.style import Style
+
         return self._training(service, time, as_known, engine).from_file(
-            Path(spine), Path(output), words(nulls), on_progress
+            Path(spine), Path(output), words(nulls), Style(**style), on_progress
         )
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:

@@ -1,0 +1,193 @@
+"""Finds the columns of a user's file, and a type for each that all of its values fit."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Column
+from featurectl.compiler.types import BOOL, FLOAT, INT, MAX_VECTOR_SIZE, STRING, TIMESTAMP, Type
+from featurectl.kernels.columns import known_in, raw_values
+from featurectl.kernels.convert import Raw, convert, python_values
+from featurectl.offline.fields import nested
+from featurectl.offline.readers.base import Batch, Reader
+from featurectl.offline.spelling import BLANKS, Spelling, dates, looks, text_of
+
+Path = tuple[str, ...]
+"""A column's name, and then those of the fields inside it."""
+_SAMPLE, _DEEPEST = 5_000, 5
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_TIME_WORDS = {"time", "timestamp", "datetime", "date", "day", "ts", "t", "at", "epoch", "created", "updated", "when"}
+_KEY_WORDS = {"id", "key", "code", "uuid", "sku", "zip", "phone"}
+_KINDS = {bool: BOOL, int: INT, float: FLOAT, Decimal: FLOAT, str: STRING, bytes: STRING}
+
+
+@dataclass
+class Profile:
+    path: Path
+    types: list[Type] = field(default_factory=list)
+    """Those that it may have, the best first. With none, it is left out."""
+    sample: list[Any] = field(default_factory=list)
+    """Its first values that are not null, once typed."""
+    gaps: int = 0
+    """The rows in which it is null or bad. Of a time, also those in the future."""
+    newest: int = times.EARLIEST
+
+    @property
+    def words(self) -> list[str]:
+        return [word.lower() for word in _WORDS.findall(self.path[-1])]
+
+    @property
+    def is_named_as_key(self) -> bool:
+        return bool(_KEY_WORDS.intersection(self.words[-1:]))
+
+    @property
+    def is_named_as_time(self) -> bool:
+        return bool(_TIME_WORDS.intersection(self.words))
+
+
+@dataclass
+class Profiled:
+    columns: list[Profile]
+    rows: int = 0
+    broken_rows: int = 0
+    """Those that cannot be split into columns."""
+
+
+@dataclass
+class _Seen:
+    kinds: set[Type | None] = field(default_factory=set)
+    text: looks.Looks = field(default_factory=looks.Looks)
+    blanks: set[str] = field(default_factory=set)
+    first: list[Any] = field(default_factory=list)
+
+
+def profile(reader: Reader) -> Profiled:
+    """Reads the whole file, more than once. Words such as N/A among numbers are added to the reader's nulls."""
+    seen: dict[Path, _Seen] = {}
+    for batch in reader.batches(None, ()):
+        for name in batch.frame.names:
+            for path, raw in _leaves((name,), batch.frame.column(name)) if name not in reader.unnamed else ():
+                _see(seen.setdefault(path, _Seen()), raw)
+    found = looks.settled({path: one.text for path, one in seen.items()}, reader)
+    columns = [Profile(path) for path, one in seen.items() if one.kinds or not _has_fields(path, seen)]
+    for column in columns:
+        column.types = _candidates(column, seen[column.path], found[column.path], reader)
+        if column.types[:1] not in ([], [STRING]):
+            reader.nulls += sorted(seen[column.path].blanks - set(reader.nulls))
+    while (result := _tried(reader, columns)) is None:
+        pass
+    return result
+
+
+def _has_fields(path: Path, seen: Mapping[Path, _Seen]) -> bool:
+    return any(other[: len(path)] == path != other for other in seen)
+
+
+def _leaves(path: Path, raw: Raw) -> Iterator[tuple[Path, Raw]]:
+    if not isinstance(raw, list) and pa.types.is_struct(raw.type):
+        raw = raw.to_pylist()
+    names = [name for value in raw if isinstance(value, dict) for name in value] if isinstance(raw, list) else []
+    if not names or len(path) == _DEEPEST or "." in path[0]:
+        yield path, raw
+        return
+    for name in [name for name in dict.fromkeys(names) if name and "." not in name]:
+        yield from _leaves((*path, name), [value.get(name) if isinstance(value, dict) else None for value in raw])
+
+
+def _see(seen: _Seen, raw: Raw) -> None:
+    raw, text = text_of(raw, False)
+    is_blank = pc.match_substring_regex(text, f"^(?:{BLANKS})$")
+    seen.blanks |= set(text.filter(is_blank).unique().to_pylist())
+    text = looks.without_nulls(text.filter(pc.invert(is_blank)))
+    seen.text.see(text)
+    values = [v for v in raw if v is not None] if isinstance(raw, list) else python_values(raw.drop_null()[:200])
+    others = [value for value in values if not isinstance(value, str | bytes)]
+    seen.kinds |= set(map(_kind, others)) | ({STRING} if len(text) else set())
+    seen.first += [*text[:200].to_pylist(), *others[:200]][: 200 - len(seen.first)]
+
+
+def _kind(value: Any) -> Type | None:
+    if isinstance(value, list):
+        is_vector = 1 < len(value) <= MAX_VECTOR_SIZE and any(isinstance(item, float) for item in value)
+        return Type("vector", len(value)) if is_vector else None
+    return TIMESTAMP if isinstance(value, date | np.datetime64) else _KINDS.get(type(value))
+
+
+def _candidates(column: Profile, seen: _Seen, look: looks.Look | None, reader: Reader) -> list[Type]:
+    kinds = set(seen.kinds)
+    if STRING in kinds and (reader.separator or reader.is_sheet):  # Elsewhere, text is text on purpose.
+        kinds = kinds - {STRING} | {look[0] if look else FLOAT}
+    is_number = bool(kinds) and kinds <= {INT, FLOAT}
+    fits_int = not seen.text.has_values or (look or (FLOAT, ""))[0] == INT
+    types: list[Type] = [INT, FLOAT][FLOAT in kinds or not fits_int :] if is_number else []
+    if kinds and kinds <= {BOOL} | {kind for kind in kinds if kind and kind.size}:
+        types = [kind for kind in kinds if kind]
+    if is_number and column.is_named_as_key:
+        types = [STRING, *types]  # The next file may have 007.
+    elif (column.is_named_as_time or not is_number) and _has_times(seen.first, is_number, column, reader):
+        types = [TIMESTAMP, *types]
+    return [] if None in kinds else [*types, STRING]
+
+
+def _has_times(values: list[Any], is_number: bool, column: Profile, reader: Reader) -> bool:
+    if is_number and reader.style.epoch:
+        return True
+    text = text_of(values, True)[1]
+    is_time = np.any([known_in(reading) for reading in dates.readings(text, reader.style)], axis=0)
+    is_time |= known_in(convert("", values, TIMESTAMP)[0])
+    if not column.is_named_as_time:  # Digits alone may be a phone number.
+        is_time &= ~known_in(convert("", values, FLOAT)[0])
+    return bool(is_time.any() and is_time.mean() >= 0.8)
+
+
+def _tried(reader: Reader, profiles: list[Profile]) -> Profiled | None:
+    """Reads each column as `ingest` would. None if one has had to give up its type."""
+    by_name = {".".join(one.path): one for one in profiles if one.types}
+    columns, now = [Column(name, one.types[0]) for name, one in by_name.items()], times.now()
+    result, bad = Profiled(profiles), Counter[str]()
+    for one in profiles:
+        one.sample, one.gaps = [], 0
+
+    def batches() -> Iterator[tuple[Batch, dict[str, Raw]]]:
+        for batch in reader.batches(None, ()):
+            yield batch, {name: _column(batch, one.path) for name, one in by_name.items()}
+
+    spelling = Spelling(reader, columns, batches)
+    for batch, raw in batches():
+        typed, problems = spelling.convert(raw, columns)
+        bad.update(problem.column for problem in problems.values())
+        result.rows, result.broken_rows = result.rows + batch.frame.rows, result.broken_rows + len(batch.locate({}))
+        for name, one in by_name.items():
+            values = typed[name].drop_null()
+            if one.types[0] == TIMESTAMP:
+                micros = raw_values(values, np.int64)
+                values = values.filter(micros <= now)
+                one.newest = int(micros[micros <= now].max(initial=one.newest))
+            one.gaps += len(typed[name]) - len(values)
+            one.sample += values[: _SAMPLE - len(one.sample)].to_pylist()
+    # Without a time a row is no event, so a time column keeps its type in spite of a few bad values.
+    clocks = [name for name, one in by_name.items() if one.types[0] == TIMESTAMP]
+    misfits = [name for name in bad if clocks != [name] or bad[name] > max(1, result.rows // 5)]
+    if len(misfits) > 1 and set(clocks) <= set(misfits):
+        misfits = [name for name in misfits if name != min(clocks, key=bad.__getitem__, default=None)]
+    for name in misfits:
+        by_name[name].types.pop(0)
+    result.broken_rows += bad.total()
+    return None if misfits else result
+
+
+def _column(batch: Batch, path: Path) -> Raw:
+    frame, root = batch.frame, path[0]
+    raw = frame.column(root) if root in frame.names else [None] * frame.rows
+    if len(path) == 1:
+        return raw
+    return [nested({root: value}, "", ".".join(path)) for value in (raw if isinstance(raw, list) else raw.to_pylist())]

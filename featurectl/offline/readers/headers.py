@@ -1,0 +1,57 @@
+"""Finds a table's header under any title, and matches its names with the declared ones."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+MAX_TITLE_ROWS = 100
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def loose(name: str) -> str:
+    """The same for `user_id`, `User ID` and `userId`."""
+    return re.sub(r"^#|[\s_`\ufeff\u200b-]", "", _folded(name)) or name
+
+
+def spellings_of(name: str, given: Iterable[str], declared: Collection[str]) -> list[str]:
+    """The given names that are most like `name` without being it, or another that is declared."""
+    others = [own for own in given if own not in declared]
+    ways: tuple[Callable[[str], str], ...] = (str.strip, _folded, loose)
+    for way in ways:
+        if found := [own for own in others if way(own) == way(name)]:
+            return found
+    return []
+
+
+def renamed(header: Sequence[str], declared: Collection[str]) -> list[str]:
+    """With the declared name in place of each other spelling of it, and no stray spaces."""
+    names = {own: name for name in declared if name not in header for own in spellings_of(name, header, declared)}
+    kept = {*declared, *header, *names.values()}
+    return [names.get(own) or (own if own in declared or own.strip() in kept else own.strip()) for own in header]
+
+
+def named_in(row: Sequence[str], declared: Iterable[str]) -> int:
+    return len(set(map(loose, row)) & set(map(loose, declared)))
+
+
+def find_header(rows: Sequence[Sequence[str]], declared: Collection[str]) -> int:
+    """The first row with the most declared names, or if none has any, the first that is as full as the table."""
+    counts = [named_in(row, declared) for row in rows] if declared else [0]
+    if max(counts):
+        return counts.index(max(counts))
+    width, filled = usual_width(rows), [sum(bool(cell.strip()) for cell in row) for row in rows]
+    fullest = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
+    for index, row in enumerate(rows):
+        # pandas and R leave the column of row labels unnamed.
+        if len(row) == width and (3 * filled[index] > 2 * fullest or (width > 1 and all(row[1:]))):
+            return index
+    return 0
+
+
+def usual_width(rows: Iterable[Sequence[str]]) -> int:
+    widths = Counter(map(len, rows))
+    return max(widths, key=lambda width: (widths[width], width), default=0)

@@ -1,0 +1,86 @@
+"""Times that do not say when they are: local ones, and numbers with no unit."""
+
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler import times
+from featurectl.errors import InputError
+from featurectl.kernels.columns import TIME, Bools, Ints, flags, known_in, raw_values
+from featurectl.kernels.convert import Raw, python_values, read_time
+from featurectl.offline.readers.style import Style
+
+_NO_ZONE = r"(?i)^\s*(\d{4}-\d\d-\d\d|\d{4}-?\d\d-?\d\d[T ][\d:.,]+)\s*$"
+_MICROS = {"s": Decimal(times.SECOND), "ms": Decimal(1_000), "us": Decimal(1), "ns": Decimal("0.001")}
+_EXCEL_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
+
+
+def from_epoch(raw: Raw, unit: str) -> list[Any]:
+    """With a time in place of each number. A spreadsheet's count of days has no zone."""
+
+    def read(value: Any) -> Any:
+        try:
+            number = Decimal(value.decode() if isinstance(value, bytes) else str(value))
+            if unit == "excel":
+                return (_EXCEL_EPOCH + timedelta(milliseconds=round(number * 86_400_000))).replace(tzinfo=None)
+            return times.to_datetime(int(number * _MICROS[unit]))
+        except OverflowError:
+            return f"{number} {unit}"  # As a bare number, it might be read in another unit.
+        except (ArithmeticError, ValueError):
+            return value
+
+    return list(map(read, raw if isinstance(raw, list) else python_values(raw)))
+
+
+def without_zone(raw: Raw, text: pa.Array) -> Bools:
+    """`text` has those of the values that are text, in ISO's form."""
+    found = flags(pc.match_substring_regex(text, _NO_ZONE))
+    if isinstance(raw, list):
+        is_naive = [isinstance(v, date | np.datetime64) and getattr(v, "tzinfo", None) is None for v in raw]
+        return found | np.array(is_naive, np.bool_)
+    return found | bool(pa.types.is_date(raw.type) or (pa.types.is_timestamp(raw.type) and not raw.type.tz))
+
+
+def localized(array: pa.Array, is_local: Bools, style: Style) -> tuple[pa.Array, dict[int, str]]:
+    """The local times have been read as UTC. Also gives the reason why each of any others has no one instant."""
+    known = known_in(array)
+    rows, micros = np.flatnonzero(is_local & known), raw_values(array, np.int64).copy()
+    if style.zone is None or not len(rows):
+        return array, {}
+    before, after = _offsets(micros[rows], style.zone)
+    micros[rows] -= np.minimum(before, after) if style.clock_change == "later" else np.maximum(before, after)
+    advice = "when the clocks change: pass `--clock-change earlier` or `--clock-change later`"
+    reasons = {
+        int(rows[at]): f"{'happens twice' if before[at] > after[at] else 'is skipped'} in {style.timezone}, {advice}"
+        for at in (() if style.clock_change else np.flatnonzero(before != after))
+    }
+    return pa.array(micros.clip(times.EARLIEST, times.LATEST), TIME, mask=~known), reasons
+
+
+def local_time(value: Any, what: str, style: Style) -> int:
+    array, text = pa.array([read_time(value, what)], TIME), pa.array([str(value)])
+    array, reasons = localized(array, without_zone([value], text), style)
+    for reason in reasons.values():
+        raise InputError(f"{what}: {value!r} {reason}", "or write it with its offset")
+    return int(array[0].value)
+
+
+def _offsets(local: Ints, zone: tzinfo) -> tuple[Ints, Ints]:
+    """By the rules before and after any change of the clocks. Arrow's own rules can lack the years to come."""
+
+    def at(moments: Ints) -> Ints:
+        moments = moments.clip(times.EARLIEST + times.DAY, times.LATEST - times.DAY)
+        clocks = [times.to_datetime(moment).replace(tzinfo=zone) for moment in moments.tolist()]
+        found = [[clock.replace(fold=fold).utcoffset() for fold in (0, 1)] for clock in clocks]
+        return np.array(found, "timedelta64[us]").astype(np.int64).reshape(-1, 2)
+
+    days, day_of = np.unique(local // times.DAY, return_inverse=True)
+    ends = np.hstack([at(days * times.DAY), at((days + 1) * times.DAY - 1)])
+    offsets, changes = ends[day_of, :2], (ends.min(axis=1) != ends.max(axis=1))[day_of]
+    seconds, second_of = np.unique(local[changes] // times.SECOND, return_inverse=True)
+    offsets[changes] = at(seconds * times.SECOND)[second_of]
+    return offsets[:, 0], offsets[:, 1]

@@ -1,0 +1,86 @@
+"""Finds the type of a column of text that nothing declares, from all of its values."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurectl.compiler.types import BOOL, FLOAT, INT, STRING, Type
+from featurectl.kernels.values import NULL_WORDS
+from featurectl.offline.readers.base import Reader
+from featurectl.offline.readers.style import MARKS
+from featurectl.offline.spelling import numbers
+
+Look = tuple[Type, str]
+"""A type, and the decimal mark of numbers that are not plain."""
+TEXT: Look = STRING, ""
+_Name = TypeVar("_Name")
+
+# Leading zeros and long digit strings stay text, and so do digits with spaces among them, as in a phone number.
+_PATTERNS: dict[Look, str] = {
+    (INT, ""): r"-?(0|[1-9][0-9]{0,17})",
+    (FLOAT, ""): r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?",
+    (BOOL, ""): "true|false|True|False|TRUE|FALSE",
+}
+for _mark in MARKS:
+    _whole = rf"-?(0|[1-9][0-9]{{0,14}}|{numbers.grouped(_mark, numbers.GAPS)})"
+    _PATTERNS[INT, _mark] = _whole
+    _PATTERNS[FLOAT, _mark] = rf"{_whole}([{_mark}][0-9]+)?([eE][+-]?[0-9]{{1,2}})?"
+_IMPLIED: dict[Look, list[Look]] = {
+    (INT, ""): [look for look in _PATTERNS if look[0] != BOOL],
+    (FLOAT, ""): [(FLOAT, ".")],
+}
+
+
+class Looks:
+    """What a column has looked like throughout, so far."""
+
+    def __init__(self) -> None:
+        self.left, self.has_values = list(_PATTERNS), False
+
+    def see(self, text: pa.Array) -> None:
+        text = without_nulls(text)
+        self.has_values |= len(text) > 0
+        fitting: set[Look] = set()
+        for look in self.left:
+            pattern = f"^({_PATTERNS[look]})$"
+            if look not in fitting and not any(
+                pc.match_substring_regex(some, pattern).false_count for some in (text[:100], text)
+            ):
+                fitting |= {look, *_IMPLIED.get(look, ())}
+        self.left = [look for look in self.left if look in fitting]
+
+    @property
+    def marks(self) -> list[str]:
+        return [mark for mark in MARKS if (FLOAT, mark) in self.left]
+
+
+def without_nulls(text: pa.Array) -> pa.Array:
+    return text.filter(pc.invert(pc.is_in(text, pa.array([*NULL_WORDS, None], text.type))))
+
+
+def settled(columns: Mapping[_Name, Looks], reader: Reader) -> dict[_Name, Look | None]:
+    """None for a column of numbers such as 1,234, if nothing in the file says which they are."""
+    shown = {looks.marks[0] for looks in columns.values() if len(looks.marks) == 1}
+    usual = "," if reader.separator == ";" else "."
+    # As in `evidence.py`, other columns can confirm the mark that goes with the separator, but not overrule it.
+    file_mark = reader.style.decimal or (usual if shown == {usual} else None)
+
+    def look(looks: Looks) -> Look | None:
+        if not looks.has_values or not looks.left:
+            return TEXT
+        if looks.left[0] in ((INT, ""), (BOOL, "")):
+            return looks.left[0]
+        mark = looks.marks[0] if len(looks.marks) == 1 else file_mark
+        if (FLOAT, "") in looks.left and (mark == "." or (not mark and usual == ".")):
+            return FLOAT, ""
+        if mark == "," and reader.separator == "," and not reader.style.decimal:
+            return TEXT  # "1,2" is as likely a list.
+        return next((one for one in looks.left if one[1] == mark), TEXT) if mark else None
+
+    return {name: look(looks) for name, looks in columns.items()}
+
+
+def plain(text: pa.Array, mark: str) -> pa.Array:
+    return numbers.plain(text.cast(pa.string()), mark) if mark else text
