@@ -27,6 +27,7 @@ from featurectl.offline.readers.style import Style, flag
 _FILE = "features.feat"
 _MOST_MEASURES = 3
 _PARTIES = {"user", "customer", "client", "account", "member", "device", "driver", "patient", "player", "sensor"}
+_PARTIES |= {"buyer", "seller", "merchant", "store", "shop"}
 
 
 class Draft(NamedTuple):
@@ -81,8 +82,9 @@ class _Drafter:
         def rank(name: str) -> tuple[bool, ...]:
             one = self._columns[name]
             is_party, is_apt = bool(_PARTIES & set(one.words)), self._is_unique(name) != bool(self._time)
-            is_named = one.is_named_as_key or (is_party and one.types[0] == STRING)
-            return is_named and is_apt, is_named and is_party, one.types[0] == STRING, is_apt, is_named
+            is_named = one.is_named_as_key or bool(_PARTIES & set(one.words[-1:]))
+            is_text = one.types[0] == STRING and not one.is_named_as_time
+            return is_named and is_apt, is_named and is_party, is_text, is_apt, is_named
 
         usable = [n for n in self._of_type(STRING, INT, BOOL) if self._columns[n].sample and len(n.encode()) <= 200]
         return max(usable, key=rank, default=self._time)

@@ -17,6 +17,7 @@ from featurectl.compiler.plan import Column
 from featurectl.compiler.types import BOOL, FLOAT, INT, MAX_VECTOR_SIZE, STRING, TIMESTAMP, Type
 from featurectl.kernels.columns import known_in, raw_values
 from featurectl.kernels.convert import Raw, convert, python_values
+from featurectl.kernels.values import NULL_WORDS
 from featurectl.offline.fields import nested
 from featurectl.offline.readers.base import Batch, Reader
 from featurectl.offline.spelling import BLANKS, Spelling, dates, looks, text_of
@@ -106,7 +107,7 @@ def _leaves(path: Path, raw: Raw) -> Iterator[tuple[Path, Raw]]:
 def _see(seen: _Seen, raw: Raw) -> None:
     raw, text = text_of(raw, False)
     is_blank = pc.match_substring_regex(text, f"^(?:{BLANKS})$")
-    seen.blanks |= set(text.filter(is_blank).unique().to_pylist())
+    seen.blanks |= set(text.filter(is_blank).unique().to_pylist()) - set(NULL_WORDS)
     text = looks.without_nulls(text.filter(pc.invert(is_blank)))
     seen.text.see(text)
     values = [v for v in raw if v is not None] if isinstance(raw, list) else python_values(raw.drop_null()[:200])

@@ -101,6 +101,7 @@ DRAFTS = {
         ["id: string @id", 'card_user_id: string @path("card.userId")', "ts: timestamp @time", "e: vector(2)"],
     ),
     "users.xlsx": (workbook(Users=[["Name", "Age"], ["a", 30], ["b", 30]]), ["Name: string }", "loaded_at: timestamp"]),
+    "days.csv": ("Date,Time,Store,Country,Sold\n1/13/2024,10:00,7,NA,NA\n1/14/2024,11:00,7,NA,2\n", ["{ Store: int }"]),
     "readings.csv": ("x,y\n0.5,1.5\n", ["entity key { loaded_at: timestamp }"]),
 }
 
@@ -112,7 +113,7 @@ def test_a_draft_works_as_printed(name, tmp_path):
     text = (tmp_path / "new" / "features.feat").read_text()
     assert [part for part in expected if part not in text] == []
     printed = {words[1]: call(tmp_path / "new", *words[1:]).stdout for words in map(shlex.split, steps)}
-    assert "Ingested 0" not in printed["ingest"]
+    assert ("Ingested 0" in printed["ingest"], "--null NA" in steps[2]) == (False, False)
     assert name == "readings.csv" or printed["get"].split()[1] not in ("0", "null")
 
 

@@ -208,6 +208,11 @@ def test_cells_that_a_spreadsheet_has_changed(read):
     assert [row[:2] for row in found] == [["7", "1.5"], ["7", "2024-01-02"], [None, "TRUE"]]
 
 
+def test_dates_that_a_spreadsheet_may_have_swapped_get_a_warning(read):
+    _, result = read(workbook(Data=[NAMES, ROWS[0], [*ROWS[1][:-1], "31/07/2024"]]))
+    assert "day and month swapped" in result.warnings[0]
+
+
 def test_spaces_in_a_key_are_kept_with_a_warning(read):
     rows, result = read(table(user_id=["007 ", "NA", "007"]))
     assert (rows[0][0], "'007 ' in `user_id`" in result.warnings[0]) == ("007 ", True)

@@ -155,6 +155,8 @@ class Spelling:
             is_other = np.any([known_in(one) for one in readings], axis=0) & ~known_in(chosen)
             reasons = dict.fromkeys(np.flatnonzero(is_other).tolist(), self._misfit(column) if is_other.any() else "")
             plain, raw = pc.coalesce(chosen, text), _merged(raw, text, chosen)
+        if _is_time(column) and self._reader.is_sheet:
+            self._check_swaps(name, given, text, readings)
         array, problems = convert(name, raw, column.type)
         is_changed = np.full(len(array), bool(self._style.epoch))
         if _is_time(column) and self._style.zone:
@@ -174,6 +176,12 @@ class Spelling:
         else:
             what, flag = f"a number with a decimal {('point', 'comma')[convention]}", "`--decimal`"
         return f"is not {what}, as " + (f"{flag} says" if is_told else f"the others are: {flag} names the right one")
+
+    def _check_swaps(self, name: str, cells: Raw, text: pa.Array, readings: list[pa.Array]) -> None:
+        """A spreadsheet that expects the month first takes 03/04 for the 4th of March, and leaves 13/04 as text."""
+        days = [cell.day for cell in cells if isinstance(cell, date)]
+        if days and max(days) <= 12 and evidence.tally_into({}, text, readings, self._batch):
+            self._reader.warn(f": some of `{name}` is text, so the rest may have their day and month swapped")
 
     def _check_spaces(self, name: str, array: pa.Array) -> None:
         some = array[:1_000]

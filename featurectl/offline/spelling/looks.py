@@ -43,6 +43,10 @@ class Looks:
         text = without_nulls(text)
         self.has_values |= len(text) > 0
         fitting: set[Look] = set()
+        try:
+            text = text.cast(pa.string()) if self.left else text
+        except pa.ArrowInvalid:
+            self.left = []
         for look in self.left:
             pattern = f"^({_PATTERNS[look]})$"
             if look not in fitting and not any(
