@@ -1,0 +1,26 @@
+"""What every stored project holds."""
+
+from tests.conftest import at
+
+DEFINITIONS = """
+entity key { k: string }
+source events { id: string @id  k: string  x: float  s: string  e: vector(2)  t: timestamp @time }
+view v from events by key {
+  events = count()  total = sum(x) over 1h  spread = variance(x)  text = last(s)  vector = last(e)  mean = avg(e)
+  recent = last_k(s, 2) over 1h  counts = histogram(s)  kinds = approx_count_distinct(s)  median = percentile(x, 0.5)
+}
+service s { use v.* }
+service numbers { use v.events, v.total }
+"""
+CSV = """id,k,x,s,e,t
+1,a,1,é,"[1, 2]",1970-01-01T00:01:00Z
+2,b,8,one,"[0, 1]",1970-01-01T00:02:00Z
+"""
+PUSHED = [{"id": "3", "k": "a", "x": 2.5, "s": "two", "e": [3, 4], "t": at(180)}]
+REQUEST, SECOND = {"k": ["a", "b", "c"]}, 600
+VALUES = [
+    (2, 3.5, 1.125, "two", [3, 4], [2, 3], ["two", "é"], [("two", 1), ("é", 1)], 2, 1),
+    (1, 8, None, "one", [0, 1], [0, 1], ["one"], [("one", 1)], 1, 8),
+    (0, 0, None, None, None, None, [], [], 0, None),
+]
+SCORES = [24, 18.5, 0.5]

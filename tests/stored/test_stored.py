@@ -1,0 +1,60 @@
+"""What any version has stored opens whole in this one."""
+
+import base64
+import json
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from featurectl import FeatureStore
+from featurectl.compiler.layout import layout_of
+from featurectl.kernels.fold import TileReader
+from featurectl.streaming.messages import events, jsontext
+from featurectl.streaming.messages.tiles import TileFormat
+from tests.conftest import at, values
+from tests.stored.contents import PUSHED, REQUEST, SCORES, SECOND, VALUES
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
+def store(request, folder, monkeypatch):
+    monkeypatch.setenv("FEATURECTL_LOG_SAMPLE_RATE", "0")
+    with tarfile.open(request.param) as archive:
+        archive.extractall(folder.parent, filter="data")
+    with FeatureStore(folder) as opened:
+        yield opened
+
+
+def test_the_project(store, folder):
+    status = store.status()
+    assert (status.version, status.files, status.views[0].state) == (2, "applied", "current")
+    logged = store.feature_log("s", since=at(0))
+    assert values(logged.select([name for name in logged.column_names if name.startswith("v__")])) == VALUES
+    assert values(store.get_online_features("s", REQUEST, at(SECOND))) == VALUES
+    assert values(store.get_historical_features("s", pa.table(REQUEST | {"t": [at(SECOND)] * 3}), "t")) == VALUES
+    assert store.score("m", REQUEST, at(SECOND))["score"].to_pylist() == SCORES
+    assert store.ingest("events", folder / "events.csv").events == 0
+
+    assert store.push("events", [*PUSHED, PUSHED[0] | {"id": "4"}]).duplicates == 1
+    assert values(store.get_online_features("numbers", {"k": "a"}, at(SECOND))) == [(3, 6)]
+
+
+def test_the_messages_of_its_topics(store, folder):
+    def decoded(found):
+        return base64.b64decode(found["base64"]) if "base64" in found else found
+
+    def received(value, headers):
+        sent = [(name, text.encode() if isinstance(text, str) else text) for name, text in headers.items()]
+        return SimpleNamespace(value=lambda: value, headers=lambda: sent)
+
+    topics, plan = json.loads((folder / "messages.json").read_text(), object_hook=decoded), store.plan().plan
+    assert events.read_log(plan.source("events"), [received(*topics["log"][0])])[0].to_pylist() == PUSHED
+    assert events.read_push(received(*topics["pushes"][0])).to_pylist() == PUSHED
+
+    view, lines = plan.view("v"), b"\n".join(jsontext.lines_of(array) for array, _ in topics["seeds"])
+    keys, tiles = TileFormat(view, "g").read(lines.split(b"\n"))
+    columns = TileReader(layout_of(view), view.features).read(tiles, np.argsort(keys), SECOND * 10**6)
+    assert list(zip(*(column.to_pylist() for column in columns), strict=True)) == VALUES[:2]
