@@ -57,6 +57,8 @@ def read_lines(lines: Sequence[bytes], schema: pa.Schema) -> pa.Table:
     except pa.ArrowInvalid:  # A sum that has overflowed travels as "Infinity" or "NaN", in quotes.
         floats = [field.name for field in schema if arrow.is_floating(field.type)]
         records = [json.loads(line) for line in data.split(b"\n")]
+        if not all(isinstance(record, dict) for record in records):
+            raise
         read = [record | {n: float(record[n]) for n in floats if record.get(n) is not None} for record in records]
         return pa.Table.from_pylist(read, schema)
 

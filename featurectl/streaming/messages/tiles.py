@@ -14,7 +14,7 @@ from featurectl.compiler.aggregates.contract import Table
 from featurectl.compiler.layout import EVENTS, START, Part, Series, layout_of
 from featurectl.compiler.plan import View
 from featurectl.compiler.types import BOOL, BYTES, FLOAT, INT, INT_MIN, STRING, TIMESTAMP, Type
-from featurectl.errors import StoreError, newer_format
+from featurectl.errors import StoreError, first_line, newer_format
 from featurectl.kernels.columns import (
     MAX_BLOB,
     NO_HEAP,
@@ -30,6 +30,8 @@ from featurectl.kernels.tiles import Tiles
 from featurectl.online.keys import Key, combine, key_values
 from featurectl.streaming.flink.tiles import FORMAT, slot_name
 from featurectl.streaming.messages import jsontext
+
+_HEADER = ("format", "series", "tile_start", "events", "newest")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class TileFormat:
         }
         self._schema = pa.schema(
             {"generation": pa.string(), **self._keys}
-            | dict.fromkeys(("format", "series", "tile_start", "events", "newest"), pa.int64())
+            | dict.fromkeys(_HEADER, pa.int64())
             | {slot.name: slot.travels_as for slots in self._slots for slot in slots}
         )
 
@@ -84,12 +86,31 @@ class TileFormat:
 
     def read(self, messages: Sequence[bytes]) -> tuple[list[Key], Tiles]:
         """A row for each key, with the fullest copy of each of its tiles."""
+        try:
+            return self._tiles(self._table(messages))
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise self._foreign(f"a message that is not a tile ({first_line(error):.200})") from None
+
+    def _table(self, messages: Sequence[bytes]) -> pa.Table:
         table = jsontext.read_lines(messages, self._schema)
-        if (formats := pc.unique(table["format"]).to_pylist()) != [FORMAT]:
-            raise newer_format("a tile message", next(found for found in formats if found != FORMAT))
+        for found in set(pc.unique(table["format"]).to_pylist()) - {FORMAT, None}:
+            raise newer_format("a tile message", found)
+        if table.num_rows != len(messages):
+            raise ValueError("it does not hold one object")
+        for name in (name for name in (*_HEADER, *self._keys) if table[name].null_count):
+            raise ValueError(f"it has no `{name}`")
         if pc.unique(table["generation"]).to_pylist() != [self._generation]:
-            hint = "let nothing else write to that topic, and run `featurectl materialize --rebuild`"
-            raise StoreError(f"the tile topic of generation {self._generation} has another generation's tiles", hint)
+            raise self._foreign("another generation's tiles")
+        if not set(pc.unique(table["series"]).to_pylist()) <= set(range(len(self._series))):
+            raise ValueError("the view has no such series")
+        table.validate(full=True)  # Arrow's JSON reader lets any bytes into a string.
+        return table
+
+    def _foreign(self, what: str) -> StoreError:
+        hint = "let nothing else write to that topic, and run `featurectl materialize --rebuild`"
+        return StoreError(f"the tile topic of generation {self._generation} has {what}", hint)
+
+    def _tiles(self, table: pa.Table) -> tuple[list[Key], Tiles]:
         keys, rows = self._rows(table)
         series, starts, events, times = (_ints(table[name]) for name in ("series", "tile_start", "events", "newest"))
         newest = np.full(len(keys), INT_MIN)

@@ -38,7 +38,7 @@ class Writer:
                     began = time.monotonic()
                     start = {p: m.offset() for p, m in {m.partition(): m for m in reversed(messages)}.items()}
                     end = {partition: offset for (_, partition), offset in offsets_after(messages).items()}
-                    keys, tiles = self._format.read([message.value() for message in messages])
+                    keys, tiles = self._format.read([message.value() or b"" for message in messages])
                     if self._feed.merge(keys, tiles, start, end):
                         self._next |= end
                         self._metrics.committed(messages, len(keys), began)
