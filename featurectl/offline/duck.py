@@ -92,12 +92,7 @@ class Duck:
         events = self._spooled("lake_events", lake, files, list(dict.fromkeys([*names, POSITION])))
         if not events or not id_:
             return events
-        oldest, newest = (
-            min(f.least(lake.field_ids[time]) for f in files),
-            max(f.most(lake.field_ids[time]) for f in files),
-        )
-        since, until = max(oldest, within.since or oldest), min(newest + 1, within.until or newest + 1)
-        ids = self._spooled("lake_ids", lake, lake.overlapping(Range(since, until)), [id_, time, POSITION])
+        ids = self._spooled("lake_ids", lake, lake.with_twins_of(files, within), [id_, time, POSITION])
         twins = f"PARTITION BY {field(lake, id_)}, {field(lake, time)}"
         repeats = f"FROM {ids} WHERE {field(lake, id_)} IS NOT NULL QUALIFY {position} > min({position}) OVER ({twins})"
         return f"(FROM {events} ANTI JOIN (SELECT {position} {repeats}) USING ({position}))" if ids else events

@@ -79,14 +79,17 @@ class Lake(Log):
 
     def only(self, files: Sequence[BoundedFile]) -> "Lake":
         """It still knows the files that may hold these events' twins."""
-        lake, time = cast(Lake, super().only(files)), self.field_ids[self.source.time]
-        since, until = (min((f.least(time) for f in files), default=0), max((f.most(time) for f in files), default=0))
-        lake._files = self.overlapping(Range(since, until + 1)) if self.source.id else []
+        lake = cast(Lake, super().only(files))
+        lake._files = self.with_twins_of(files, Range())
         return lake
 
-    def overlapping(self, within: Range) -> list[BoundedFile]:
-        """Whether or not `only` has left them out."""
-        return self._within(self._files, within)
+    def with_twins_of(self, files: Sequence[BoundedFile], within: Range) -> list[BoundedFile]:
+        """The files that may hold a twin of such an event of theirs, whether or not `only` has left them out."""
+        if not files or not self.source.id:
+            return []
+        time = self.field_ids[self.source.time]
+        span = Range(min(file.least(time) for file in files), max(file.most(time) for file in files) + 1)
+        return self._within(self._within(self._files, span), Range(within.since, within.until))
 
     def events_in(self, files: Iterable[BoundedFile], names: Iterable[str]) -> Iterator[pa.Table]:
         """Checked as the gate would, with the log's own two columns, but with any duplicates."""

@@ -57,18 +57,19 @@ def source_health(stream: Stream, source: Source) -> SourceHealth:
 
 def job_health(stream: Stream, job: Job, running: FlinkJob | None) -> JobHealth:
     """With several online stores, that of the one which is worst off."""
-    found = [_job_health(stream, job, running, store) for store in stream.generations.each]
+    names, log = stream.names.of_job(job.generation), stream.names.of_source(job.source).log
+    _, behind = _lag(stream, log, dict(enumerate(job.offsets)) | stream.kafka.committed(names.readers, log))
+    state = running.state if running else "gone"
+    found = [JobHealth(state, behind, *_writer_health(stream, job, store)) for store in stream.generations.each]
     return max(found, key=lambda health: (not health.writers, health.writer_lag_seconds))
 
 
-def _job_health(stream: Stream, job: Job, running: FlinkJob | None, store: str) -> JobHealth:
-    kafka, names, log = stream.kafka, stream.names.of_job(job.generation), stream.names.of_source(job.source).log
+def _writer_health(stream: Stream, job: Job, store: str) -> tuple[int, int, float, float | None]:
+    kafka, names = stream.kafka, stream.names.of_job(job.generation)
     feed = Feed(stream.generations.each[store], job.view, job.generation)
     progress = feed.progress(range(kafka.describe(names.tiles)[1])) or {}
     written = max((made.written_at for made in progress.values() if made.written_at), default=None)
-    return JobHealth(
-        running.state if running else "gone",
-        _lag(stream, log, dict(enumerate(job.offsets)) | kafka.committed(names.readers, log))[1],
+    return (
         kafka.members(names.writers_of(store)),
         *_lag(stream, names.tiles, {partition: made.offset for partition, made in progress.items()}),
         written and round(time.time() - written / times.SECOND, 1),
