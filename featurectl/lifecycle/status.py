@@ -63,7 +63,7 @@ class Status:
     flink: FlinkStatus = field(default_factory=FlinkStatus)
     processes: list[ProcessStatus] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """What keeps events from reaching the log or the rows. Empty if all is healthy."""
+    """What keeps events from reaching the log or the rows, or a model from scoring. Empty if all is healthy."""
 
 
 def status(project: Project) -> Status:
@@ -96,6 +96,9 @@ def status(project: Project) -> Status:
         _add_services(report, project, project.stream(applied.namespace), plan)
     streamed = {view.name for view in plan.views if settings.kafka_servers and plan.source(view.source).topic}
     report.problems += _problems(report, streamed, settings.archive_seconds)
+    for model in project.models.in_use() if applied.version else ():
+        if reason := model.broken_by(plan):
+            report.problems.append(f"{model} gives no scores ({reason}): promote another, or run `featurectl rollback`")
     return report
 
 

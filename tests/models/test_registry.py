@@ -80,6 +80,7 @@ def test_scores_in_process_follow_the_encoding_and_stop_if_the_plan_breaks_the_m
     run(folder, "apply", "--yes", "--force")
     with pytest.raises(ConflictError, match="trained on other features"):
         store.score("m", asked, NOW)
+    assert "model `m` version 1 gives no scores" in store.status().problems[0]
     pq.write_table(training, folder / "old.parquet")
     for old in (training, folder / "old.parquet"):
         with pytest.raises(InputError, match="`spend__mean` has been redefined"):
