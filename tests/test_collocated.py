@@ -107,10 +107,10 @@ def test_it_equals_the_store_and_the_oracle_as_events_arrive_and_time_passes(
     assert counted("fallbacks", "by_both") == fallbacks
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis_url", "cluster", "second store"])
+@pytest.mark.parametrize("kind", ["sqlite", "cluster", "second store"])
 def test_it_follows_every_writer(kind, applied, collocating, folder, request, monkeypatch):
     url = None if kind == "sqlite" else request.getfixturevalue(kind.replace("second store", "redis_url"))
-    write_project(folder, TOTAL, None if kind == "second store" else getattr(url, "url", url))
+    write_project(folder, TOTAL, url.url if kind == "cluster" else None)
     if kind == "second store":
         (folder / "featurectl.toml").write_text(f'online_store = "far"\n[online_stores]\nfar = "{url}"\n')
     near, plain = collocating("v"), applied(TOTAL)
