@@ -131,6 +131,7 @@ REFUSED = {
     "one slip": (table(amount=["1.234", "2.345", '"1,5"']), r"line 2.*could be 1.234 or 1234"),
     "two marks": (table(amount=["1.5", "2.5", '"1,5"']), r"line 4.*not a number with a decimal point.*--decimal"),
     "no whole number": (table(items=["1.200", "2", "3"]), r"line 2.*'1.200' is not a whole number"),
+    "point in an int, tabs": (table("\t", amount=["1"] * 3, items=["1.000", "2", "3"]), r"could be 1.000 or 1000"),
     "bad groups": (table(amount=['"12,34,5"', "2", "3"]), r"line 2.*'12,34,5' is not a float"),
     "n/a": (table(amount=["1", "#N/A", "3"]), r"line 3.*`--null`"),
     "serial days": (table(at=["45355"] * 3), r"line 2.*'45355' could be.*`--epoch`"),

@@ -112,14 +112,14 @@ class Spelling:
         for number, (_, raw) in enumerate(self._batches()):
             for column in columns:
                 evidence.tally_into(tallies[column.name], *self._readings(column, raw[column.name])[1:], number)
-        self._reader.position, has_semicolons = position, self._reader.separator == ";"
+        self._reader.position, separator = position, self._reader.separator
         for column in columns:
             tally = tallies[column.name]
             file = [form for c in columns if _is_time(c) == _is_time(column) for form in tallies[c.name]]
             if _is_time(column):
-                found = evidence.settle_order(tally, file, has_semicolons)
+                found = evidence.settle_order(tally, file, separator)
             else:
-                found = evidence.settle_decimal(tally, file, has_semicolons, column.type == INT)
+                found = evidence.settle_decimal(tally, file, separator, column.type == INT)
                 if found == COMMA and any(seen.batch < self._batch for seen in tally.values()):
                     found = None  # Some have been read with a point already.
             if found is None:

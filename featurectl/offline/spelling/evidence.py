@@ -77,10 +77,12 @@ def settle(tally: Tally, file: Sequence[Form], count: int, usual: int | None) ->
     return usual if usual in fitting(file, count) else None
 
 
-def settle_decimal(tally: Tally, file: Sequence[Form], has_semicolons: bool, is_int: bool) -> int | None:
+def settle_decimal(tally: Tally, file: Sequence[Form], separator: str, is_int: bool) -> int | None:
     """Semicolons are what spreadsheets write where the decimal mark is a comma."""
-    marks = {form.mark for form in tally if form.is_ambiguous}
-    mark = settle(tally, file, 2, POINT if not has_semicolons and (is_int or "," not in marks) else None)
+    marks, has_semicolons = {form.mark for form in tally if form.is_ambiguous}, separator == ";"
+    # A point is usual, but 1,234 is odd for a float, and 1.000 for an int in a file that may have decimal commas.
+    is_odd = "." in marks and separator not in (",", "") if is_int else "," in marks
+    mark = settle(tally, file, 2, None if has_semicolons or is_odd else POINT)
     # One slip, such as 1,5 among 1.234 and 2.345, must not make all the others a thousand times larger.
     thousands = "," if has_semicolons else "."
     if mark == (POINT if has_semicolons else COMMA) and thousands in marks:
@@ -88,9 +90,9 @@ def settle_decimal(tally: Tally, file: Sequence[Form], has_semicolons: bool, is_
     return mark
 
 
-def settle_order(tally: Tally, file: Sequence[Form], has_semicolons: bool) -> int | None:
+def settle_order(tally: Tally, file: Sequence[Form], separator: str) -> int | None:
     """No country that writes dates with points and separates with semicolons puts the month first."""
-    return settle(tally, file, 3, DAY_FIRST if has_semicolons and all(form.mark == "." for form in tally) else None)
+    return settle(tally, file, 3, DAY_FIRST if separator == ";" and all(form.mark == "." for form in tally) else None)
 
 
 def witnesses(tally: Mapping[Form, Seen], count: int) -> list[Seen]:
