@@ -2,7 +2,7 @@
 
 There are 100,000 items and 10,000 users, each with an embedding of 64 numbers. Item embeddings lie in 200 overlapping
 clusters and differ in length. A user's is the mean of three clusters' centres, plus noise, so it lies in none. Each
-item has 20 windowed features over 1M past events.
+item has 20 windowed features over 200,000 past events in all.
 
 Recall: for each metric, 200 users' top 100 from `FeatureStore.retrieve`, against NumPy's in float64 on the generated
 matrix. It is measured again with filters, and after a tenth of the items have been given new embeddings.
@@ -65,7 +65,7 @@ MORE_INDEXES = """
 index by_cosine on items.embedding { metric = cosine }
 index by_l2 on items.embedding { metric = l2 }
 """
-USERS, SIZE, HISTORY, CANDIDATES, QUERIES = 10_000, 64, 1_000_000, 1_000, 200
+USERS, SIZE, HISTORY, CANDIDATES, QUERIES = 10_000, 64, 200_000, 1_000, 200
 EVENTS_A_SECOND, RANKS_A_SECOND, SECONDS, WARM_SECONDS = 5_000, 30, 30, 30
 _EVENT = b'{"item_id":%d,"seconds":%.2f,"time":%d}'
 

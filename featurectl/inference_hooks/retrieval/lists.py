@@ -17,10 +17,10 @@ from featurectl.kernels.columns import Ints
 
 Matrix = NDArray[np.float32]
 _SAMPLE_PER_LIST, _ROUNDS = 40, 10
-_LEAST_DEPTH, _FIRST_LISTS = 100, 8
+_LEAST_DEPTH, _FIRST_LISTS = 100, 16
 _OPTIMISM = 2.5
 """A list is judged by a member that is this many standard deviations better than its centre."""
-_ENOUGH = 0.02
+_ENOUGH = 0.01
 """A search doubles the lists that it has read, until that brings no more than this share of the best."""
 
 
@@ -72,14 +72,15 @@ class Lists:
         order, depth = self._most_promising(query), max(k, _LEAST_DEPTH)
         stop = max(_FIRST_LISTS, math.ceil(2 * depth * len(order) / max(1, self._index.ntotal)))
         with _one_thread():
-            rows, costs = self._read(query, order[:stop], depth)
+            rows, costs = self._read(query, order[:stop], depth, None)
             while stop < len(order):
-                more, more_costs = self._read(query, order[stop : 2 * stop], depth)
-                had, stop = len(rows), 2 * stop
-                rows, costs = np.concatenate([rows, more]), np.concatenate([costs, more_costs])
-                best = np.argsort(costs, kind="stable")[:depth]
-                rows, costs = rows[best], costs[best]
-                if had == depth and np.count_nonzero(best >= had) <= _ENOUGH * depth:
+                worst = float(costs.max()) if len(rows) == depth else None
+                more, more_costs = self._read(query, order[stop : 2 * stop], depth, worst)
+                rows, costs, stop = np.concatenate([rows, more]), np.concatenate([costs, more_costs]), 2 * stop
+                if len(rows) > depth:
+                    best = np.argpartition(costs, depth)[:depth]
+                    rows, costs = rows[best], costs[best]
+                if worst is not None and len(more) <= _ENOUGH * depth:
                     break
         return rows
 
@@ -95,8 +96,12 @@ class Lists:
         costs[squares.argmin()] = -np.inf  # Where the query itself would be kept.
         return np.argsort(costs)
 
-    def _read(self, query: Matrix, lists: Ints, depth: int) -> tuple[Ints, Matrix]:
-        self._index.nprobe = len(lists)
-        unused = np.zeros((1, len(lists)), np.float32)
-        [values], [rows] = self._index.search_preassigned(query[None], depth, lists[None], unused)
-        return rows[rows >= 0], (values if self._by_distance else -values)[rows >= 0]
+    def _read(self, query: Matrix, lists: Ints, depth: int, worst: float | None) -> tuple[Ints, Matrix]:
+        """Rows and their costs: the best `depth`, or all that cost less than `worst`, which spares FAISS a heap."""
+        self._index.nprobe, sign = len(lists), 1 if self._by_distance else -1
+        where = lists[None], np.zeros((1, len(lists)), np.float32)
+        if worst is None:
+            [values], [rows] = self._index.search_preassigned(query[None], depth, *where)
+        else:
+            _, values, rows = self._index.range_search_preassigned(query[None], sign * worst, *where)
+        return rows[rows >= 0], sign * values[rows >= 0]

@@ -72,19 +72,25 @@ class Neighbours:
             similarities = self._similarities(query, rows)
         return best(rows, similarities, k)
 
-    def descending(self, query: "Matrix", first: int, exact: bool = False) -> Iterator[tuple[Ints, Floats]]:
-        """Ever less similar blocks of rows, until every row has been given once. There is at least one."""
-        given, depth = np.zeros(0, np.int64), first
+    def descending(self, query: "Matrix", k: int, exact: bool = False) -> Iterator[tuple[Ints, Floats]]:
+        """Ever less similar blocks of rows, until every row has been given once. There is at least one.
+
+        The first has a few more than `k`, which is enough for a filter that most rows pass.
+        """
+        given, depth = np.zeros(0, np.int64), 3 * k + 100
         while True:
-            is_last = depth > _MOST_PER_BLOCK or depth >= self.count
+            is_last = 8 * depth >= self.count
             rows, similarities = self.nearest(query, len(self._is_live) if is_last else depth, exact)
             is_new = ~np.isin(rows, given)
             rows, similarities = rows[is_new], similarities[is_new]
-            for start in range(0, len(rows) or 1, _MOST_PER_BLOCK):
-                yield rows[start : start + _MOST_PER_BLOCK], similarities[start : start + _MOST_PER_BLOCK]
+            start = 0
+            while start < max(len(rows), 1):
+                stop = start + min(max(k + k // 10 + 30, len(given) + start), _MOST_PER_BLOCK)
+                yield rows[start:stop], similarities[start:stop]
+                start = stop
             if is_last:
                 return
-            given, depth = np.concatenate([given, rows]), 3 * depth
+            given, depth = np.concatenate([given, rows]), 6 * depth
 
     def settle(self) -> None:
         """Waits until the lists that are being made are in use."""

@@ -130,7 +130,7 @@ class Retriever:
     ) -> tuple[Ints, Floats]:
         """It goes down the entities in order, so it finds `k` that pass however rare they are."""
         shared, passed = _shared(asked.request, self._lookups.service(where).request, rows), []
-        for numbers, similarities in among.descending(query, 2 * search.k + 50, search.exact):
+        for numbers, similarities in among.descending(query, search.k, search.exact):
             if time.monotonic() > asked.deadline:
                 hint = "allow longer, or collocate the views that `where` reads"
                 raise DeadlineError("the deadline passed before enough candidates had passed `where`", hint)
