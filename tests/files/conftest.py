@@ -16,7 +16,7 @@ from tests.conftest import write_project
 PROJECT = """
 entity user { user_id: string }
 source events { user_id: string  city: string  amount: float  items: int  paid: bool  at: timestamp @time }
-source cards { user_id: string @path("card.holder")  at: timestamp @time }
+source cards { user_id: string @path("card.holder")  limit: int @path("card.limit")  at: timestamp @time }
 view v from events by user { n = count()  spent = sum(amount) }
 service s { input amount: float  use v.*  share = amount / v.spent }
 """

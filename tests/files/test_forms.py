@@ -214,6 +214,11 @@ def test_dates_that_a_spreadsheet_may_have_swapped_get_a_warning(read):
     assert "day and month swapped" in result.warnings[0]
 
 
+def test_a_cell_of_json_may_lack_a_field(read):
+    rows, _ = read('card;at\n"{""holder"": ""007""}";31.01.2024\n;01.02.2024\n', "cards")
+    assert rows == [["007", None, utc(2024, 1, 31)], [None, None, utc(2024, 2, 1)]]
+
+
 def test_spaces_in_a_key_are_kept_with_a_warning(read):
     rows, result = read(table(user_id=["007 ", "NA", "007"]))
     assert (rows[0][0], "'007 ' in `user_id`" in result.warnings[0]) == ("007 ", True)

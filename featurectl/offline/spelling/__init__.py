@@ -75,7 +75,7 @@ class Spelling:
         if (self._style.zone or self._style.epoch) if _is_time(column) else self._is_comma(column):
             return None
         if self._reader.separator == ";" and column.type in (INT, FLOAT) and column.name not in self._settled:
-            text = text_of(raw, False)[1] if isinstance(raw, list) else raw
+            text = raw if getattr(raw, "type", None) == pa.binary() else text_of(raw, False)[1]
             has_decimals = pc.match_substring_regex(text[:1_000], r"\.(\d\d?|\d{4,})$").true_count
             if not has_decimals and pc.match_substring(text, ".").true_count:
                 return None
