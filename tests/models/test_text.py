@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from featurectl import InputError
-from tests.conftest import SOURCE
 from tests.models.conftest import assert_scores
 
 pytestmark = pytest.mark.xdist_group("models")
@@ -28,6 +27,12 @@ WORDS = [
     "crews",
     "waited",
 ]
+PASSAGES = """
+entity passage { n: int }
+source passages { n: int  e: vector(384)  t: timestamp @time }
+view embedded from passages by passage { e = last(e) }
+index meaning on embedded.e {}
+"""
 PICK = random.Random(0)
 TEXTS = ["", "fog", "fog", *(" ".join(PICK.choices(WORDS, k=count)) for count in (3, 40, 9, 700, 9, 1, 70))]
 
@@ -44,7 +49,7 @@ def plain(kind, source, most, *texts):
 def store(applied, monkeypatch):
     monkeypatch.setenv("FEATURECTL_MODEL_BATCH_TOKENS", "400")
     monkeypatch.setenv("FEATURECTL_MODEL_PRECISION", "full")
-    return applied(SOURCE)
+    return applied(PASSAGES)
 
 
 def is_packed(folder):
@@ -57,6 +62,8 @@ def test_embeddings(store, folder):
     expected = torch.nn.functional.normalize((hidden * mask).sum(1) / mask.sum(1)).numpy()
     assert_scores(store.score("embed", {"text": TEXTS}), expected, 2e-5)
     assert is_packed(folder)
+    store.push("passages", {"n": range(len(TEXTS)), "e": expected, "t": "2025-01-01"})
+    assert store.retrieve("meaning", {"text": TEXTS[4]}, embedding="embed", k=1)["n"].to_pylist() == [4]
     with pytest.raises(InputError, match="row 2: `text` is null"):
         store.score("embed", {"text": ["a", None]})
 
@@ -67,6 +74,8 @@ def test_reranking(store, folder):
     expected, _ = plain(transformers.AutoModelForSequenceClassification, RERANKER, 512, [query] * len(TEXTS), TEXTS)
     found = store.score("rerank", {"query": query, "text": TEXTS})["score"].to_pylist()
     assert found == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+    best = store.rank("rerank", {"query": query, "text": TEXTS}, k=2).table
+    assert (best.column_names, best["row"].to_pylist()) == (["score", "row"], expected[:, 0].topk(2).indices.tolist())
     assert is_packed(folder)
 
 
