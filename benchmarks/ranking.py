@@ -10,7 +10,7 @@ matrix. It is measured again with filters, and after a tenth of the items have b
 `Rank`: `featurectl up` runs Kafka, Flink, Redis and the workers, and a producer sends JSON events for Zipf(1.2) items
 on a fixed schedule. One worker of `featurectl serve` has the item views collocated, and reads users from Redis. The
 model is an MLP with two hidden layers of 128, on the items' 20 features, their price and 2 cross features. Requests go
-out on a fixed schedule, and each is timed from when it was due until the client has its table. One that is refused
+out on a fixed schedule, and each is timed from when it was due until the client has its table. One that fails
 counts as endless. Meanwhile the server is asked for the busiest item's count, which must rise, and in the end be exact.
 Everything shares this machine's cores.
 """
@@ -32,7 +32,7 @@ from benchmarks.measure import new_store, timed, verdict
 from benchmarks.serve import P99_MS, waits_at
 from benchmarks.stream import KEYS as ITEMS
 from benchmarks.stream import TICKS_A_SECOND, zipf_keys
-from featurectl import AsyncClient, Client
+from featurectl import AsyncClient, Client, DeadlineError, OverloadError, StoreError
 from featurectl.compiler.plan import METRICS
 from tests.services import wait_until
 from tests.serving.conftest import serving
@@ -66,7 +66,7 @@ index by_cosine on items.embedding { metric = cosine }
 index by_l2 on items.embedding { metric = l2 }
 """
 USERS, SIZE, HISTORY, CANDIDATES, QUERIES = 10_000, 64, 200_000, 1_000, 200
-EVENTS_A_SECOND, RANKS_A_SECOND, SECONDS, WARM_SECONDS = 5_000, 30, 30, 30
+EVENTS_A_SECOND, RANKS_A_SECOND, SECONDS, WARM_SECONDS = 5_000, 30, 25, 20
 _EVENT = b'{"item_id":%d,"seconds":%.2f,"time":%d}'
 
 
@@ -129,11 +129,14 @@ def recalls(shop):
     recall(shop, "dot, after a tenth have changed", "dot")
 
 
-def produce(servers, stop, busiest):
+def produce(servers, started, stop, busiest):
     """`busiest` counts the events of item 0."""
     random, per_tick = np.random.default_rng(1), EVENTS_A_SECOND // TICKS_A_SECOND
     items = zipf_keys(random, 300 * EVENTS_A_SECOND).reshape(-1, per_tick)
-    producer, start, tick = Producer({"bootstrap.servers": servers, "linger.ms": 20}), time.time(), 0
+    producer = Producer({"bootstrap.servers": servers, "linger.ms": 20, "queue.buffering.max.messages": 2_000_000})
+    producer.list_topics("events")
+    start, tick = time.time(), 0
+    started.set()
     while not stop.wait(max(0, start + tick / TICKS_A_SECOND - time.time())):
         some, now = items[tick % len(items)].tolist(), int(time.time() * 1_000)
         for item, seconds in zip(some, random.exponential(20, per_tick).tolist(), strict=True):
@@ -156,7 +159,10 @@ async def latencies(address, count):
 
             async def ask(items, case=case, stages=stages):
                 request, options = case(items)
-                ranked = await client.rank("mlp", request | {"user_id": items[0] % USERS}, k=20, **options)
+                try:
+                    ranked = await client.rank("mlp", request | {"user_id": items[0] % USERS}, k=20, **options)
+                except (DeadlineError, StoreError) as error:
+                    raise OverloadError(error.message) from None
                 assert (ranked.candidates, len(ranked.table)) == (CANDIDATES, 20)
                 stages.append(ranked.seconds)
 
@@ -172,8 +178,8 @@ async def latencies(address, count):
 
 def rankings(shop):
     context, servers = multiprocessing.get_context("spawn"), shop.store.status().kafka.bootstrap_servers
-    stop, busiest = context.Event(), context.Value("q", 0)
-    producer = context.Process(target=produce, args=(servers, stop, busiest))
+    started, stop, busiest = context.Event(), context.Event(), context.Value("q", 0)
+    producer = context.Process(target=produce, args=(servers, started, stop, busiest))
     with serving(shop.folder, "--collocate", "viewing") as server, Client(server.grpc) as client:
 
         def count():
@@ -182,6 +188,7 @@ def rankings(shop):
         before = count()
         producer.start()
         try:
+            assert started.wait(300), "the producer has not started"
             time.sleep(WARM_SECONDS)  # The JVMs compile their hot paths.
             print(
                 f"\nRank over gRPC: {CANDIDATES:,} candidates, {RANKS_A_SECOND} requests/s for {SECONDS} s each", end=""
