@@ -1,33 +1,33 @@
 """`retrieve` and `rank` against brute force, in this process and through one real server."""
 
 import asyncio
-import json
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from featurectl import AsyncClient, Client, DeadlineError, InputError, NotFoundError, ScopeError
-from tests.conftest import run
+from featurectl.registry.keys import ApiKeys
 from tests.ranking.conftest import ANN, KINDS, NOW, PRICES, QUERY, SEEN, TASTE, VECTORS, scores, similarities, top
 from tests.services import wait_until
 from tests.serving.conftest import PATIENCE, serving
 
 pytestmark = pytest.mark.xdist_group("ranking")
-SCOPES = {"all": "--read=*", "cards": "--read=cards", "pairs": "--read=pairs", "scorer": "--score=linear"}
+SCOPES = {"all": (["*"], []), "cards": (["cards"], []), "pairs": (["pairs"], []), "scorer": ([], ["linear"])}
 RETRIEVED = {"index": "dots", "embedding": "users.taste", "candidates": 300, "exact": True}
 EVERY = np.arange(len(VECTORS))
 
 
 @pytest.fixture(scope="module")
 def server(shop):
-    keys = {name: json.loads(run(shop.folder, "keys", "add", name, s, "--json").stdout) for name, s in SCOPES.items()}
+    keys = ApiKeys(shop._project.registry.database)
+    made = {name: keys.add(name, read, [], score, None) for name, (read, score) in SCOPES.items()}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"log_sample_rate": 1, "log_seconds": 0.2, "max_rows": 5_000}.items():
             patch.setenv(f"FEATURECTL_{name.upper()}", str(value))
         with serving(shop.folder) as started:
             patch.undo()
-            started.keys = {name: made["key"] for name, made in keys.items()}
+            started.keys = made
             yield started
 
 
@@ -166,7 +166,6 @@ def test_http_and_asyncio_agree_with_the_store(shop, server):
     assert post("models/linear/rank", {"request": ANN | {"item": [1]}, "where": "true"})[0] == 400
     assert post("models/linear/rank", {"request": ANN} | RETRIEVED | {"candidates": 5_001})[0] == 413
     assert post("indexes/near/retrieve", search | {"k": 5_001})[0] == 413
-    assert [server.http(f"/v1/{path}", {})[0] for path in ("indexes/near/retrieve", "models/linear/rank")] == [401] * 2
 
 
 def test_a_key_reaches_only_what_its_services_read(server):

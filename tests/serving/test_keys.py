@@ -19,10 +19,14 @@ MORE = """
 source others { k: string  t: timestamp @time }
 view secret from others by key { c = count() }
 service hidden { use secret.* }
+source placed { k: string  e: vector(1)  t: timestamp @time }
+view places from placed by key { e = last(e) }
+index i on places.e {}
+service near { use places.* }
 """
 EVENTS = {"k": ["a"], "t": ["2024-01-01"]}
 KEYS = {
-    "reader": ["--read", "s"],
+    "reader": ["--read", "s", "--read", "near"],
     "pusher": ["--push", "events"],
     "stranger": ["--read", "hidden", "--push", "others"],
     "scorer": ["--score", "m"],
@@ -53,6 +57,8 @@ HTTP = [
         for version in ("", "/versions/1")
         for action, body in {"": None, "/ready": None, "/infer": {"inputs": [KEY | {"data": ["a"]}]}}.items()
     ),
+    ("/v1/models/m/rank", {"request": {"k": "a"}}, *SCORE),
+    ("/v1/indexes/i/retrieve", {"vector": [1]}, *READ),
     ("/v1/services/s/features", {"request": {"k": "a"}}, *READ),
     ("/v1/sources/events/events", {"events": EVENTS}, *PUSH),
     ("/v1/services", None, *ANY_READ),
@@ -63,6 +69,8 @@ HTTP = [
 ]
 GRPC = [
     (f"{protocol.SERVICE}/Score", ours(protocol.ScoreRequest, model="m"), *SCORE),
+    (f"{protocol.SERVICE}/Rank", ours(protocol.RankRequest, model="m"), *SCORE),
+    (f"{protocol.SERVICE}/Retrieve", protocol.RetrieveRequest(search={"index": "i", "vector": [1]}), *READ),
     (f"{oip.SERVICE}/ModelInfer", INFER, *SCORE),
     (f"{oip.SERVICE}/ModelMetadata", oip.MESSAGES["Named"](name="m"), *SCORE),
     (f"{protocol.SERVICE}/GetOnlineFeatures", ours(protocol.LookupRequest, service="s"), *READ),
@@ -108,11 +116,11 @@ def test_grpc(server, method, message, right, wrong):
 
 def test_no_route_is_left_out(server):
     paths = {
-        path.format(service="s", source="events", model="m", version=1)
+        path.format(service="s", source="events", model="m", version=1, index="i")
         for path in server.http("/openapi.json")[1]["paths"]
     }
     assert paths - {path for path, *_ in HTTP} == {"/health", "/ready", "/v2", "/v2/health/live", "/v2/health/ready"}
-    assert list(server.http("/v1/services", key=server.keys["reader"])[1]) == ["s"]
+    assert list(server.http("/v1/services", key=server.keys["reader"])[1]) == ["near", "s"]
 
 
 def test_a_rate_holds_across_workers_and_use_is_counted(server):
