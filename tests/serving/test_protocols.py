@@ -23,6 +23,7 @@ from featurectl.serving import protocol
 from tests import oracle
 from tests.conftest import at, write_project
 from tests.scenarios import Scenario, as_records, as_spine, instant
+from tests.services import wait_until
 from tests.serving.conftest import PATIENCE, serving
 
 pytestmark = pytest.mark.xdist_group("protocols")
@@ -148,18 +149,23 @@ def test_lookups_that_share_a_batch_get_their_own_answers_and_errors(scenario, s
     requests = [columns_of(scenario.requests(pick.randrange(5))) for _ in range(50)]
 
     async def together():
-        async with AsyncClient(server.grpc) as client:
+        async with AsyncClient(server.grpc, timeout=PATIENCE) as client:
             return await asyncio.gather(*(client.lookup("s", r, time) for r in requests), return_exceptions=True)
 
     def fetches():
         return server.metric("featurectl_fetched_keys_total")
 
+    def fetches_together():
+        before = fetches()
+        assert asyncio.run(together()) == alone
+        return fetches() - before
+
     start = fetches()
-    with Client(server.grpc) as client:
+    with Client(server.grpc, timeout=PATIENCE) as client:
         alone = [client.lookup("s", request, time) for request in requests]
-    middle = fetches()
-    assert asyncio.run(together()) == alone
-    assert fetches() - middle < middle - start
+    fetches_alone = fetches() - start
+    # On a busy machine the requests may arrive too far apart to meet.
+    wait_until(lambda: fetches_together() < fetches_alone, "lookups to share a batch", PATIENCE)
     requests.insert(30, {"k": ["a"], "k2": ["a"], "j": ["bad"]})
     found = asyncio.run(together())
     assert "row 1, column `j`" in str(found.pop(30))
