@@ -5,12 +5,13 @@ import warnings
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from featurectl.cli.data import At, Nulls, Pairs, open_store, request_of
 from featurectl.cli.output import Json, counted, note, noting_interrupts, print_json, print_table
+from featurectl.cli.styles import with_style
 
 if TYPE_CHECKING:
     from featurectl.registry.models import Routing
@@ -122,6 +123,7 @@ def score(name: str, pairs: Pairs = None, at: At = None, as_json: Json = False) 
 
 
 @models.command("run")
+@with_style
 def run(
     name: str,
     file: Annotated[Path, typer.Argument(help="Rows with the model's keys and inputs, or its texts.", readable=False)],
@@ -133,12 +135,13 @@ def run(
     actors: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most copies of the model.")] = None,
     nulls: Nulls = None,
     as_json: Json = False,
+    **style: Any,
 ) -> None:
     """Score a file's rows on Ray, and write them to a source. After a failure, run it again for the rest."""
     with open_store() as store, noting_interrupts():
         ran = store.run_model(
             name, file, into, column=column, time=time, at=at, version=version, actors=actors, nulls=nulls or (),
-            on_progress=lambda done, total: note(f"scored {done:,} of {counted(total, 'row')}"),
+            on_progress=lambda done, total: note(f"scored {done:,} of {counted(total, 'row')}"), **style,
         )  # fmt: skip
     if as_json:
         return print_json(ran)

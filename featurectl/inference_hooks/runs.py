@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from featurectl.errors import FeaturectlError, InputError, NotFoundError, sugges
 from featurectl.inference_hooks.artifacts import Artifacts
 from featurectl.inference_hooks.pool import INPUT, SCORE, Pool, Preparer
 from featurectl.kernels.columns import TIME, Bools, Ints, known_in, whole
-from featurectl.kernels.convert import Problem
+from featurectl.kernels.convert import Problem, Raw
 from featurectl.lifecycle import streams, upkeep
 from featurectl.lifecycle.models import require_sound
 from featurectl.lifecycle.project import Project
@@ -36,7 +36,9 @@ from featurectl.offline.ray.join import Spine, join_on_ray, rows_per_slice
 from featurectl.offline.ray.session import Ref, put, session
 from featurectl.offline.ray.shuffle import ints
 from featurectl.offline.readers import open_reader
-from featurectl.offline.readers.base import Reader
+from featurectl.offline.readers.base import Batch, Reader
+from featurectl.offline.readers.style import Style
+from featurectl.offline.spelling import Spelling
 from featurectl.offline.spines import Slice, convert_spine
 from featurectl.registry.models import ModelVersion
 
@@ -55,6 +57,7 @@ class RunOptions:
     version: int | None
     actors: int | None
     nulls: tuple[str, ...]
+    style: Style
 
 
 @dataclass
@@ -76,7 +79,7 @@ def run_model(
     source, model = upkeep.writable(applied.plan.source(options.source)), _chosen(project, name, options.version)
     require_sound(model, applied.plan)
     _check(model, source, options)
-    run = _Run(project, model, source, open_reader(path, options.nulls), options)
+    run = _Run(project, model, source, open_reader(path, options.nulls, options.style), options)
     if source.topic and (stream := project.stream(applied.namespace)):
         streams.flush(stream, source)  # What was sent before comes before in the log.
     try:
@@ -139,6 +142,7 @@ class _Run:
             content = hashlib.file_digest(file, "sha256").hexdigest()
         self._identity = [content, model.name, model.version, options.column, self._time, options.at, self._part_rows]
         self._identity += sorted(options.nulls)
+        self._identity += [f"{name}={value}" for name, value in asdict(options.style).items() if value]
         self._missing: dict[int, int] = {}
         """The rows of each part that is not in the log, in order."""
         self.result = Ran(model.name, model.version, source.name)
@@ -181,15 +185,25 @@ class _Run:
         wanted = list(
             dict.fromkeys([*required, *copied, *(c.name for c in given_columns(source)[len(source.columns) :])])
         )
-        hints, seen = {self._time: "; name the time column with `--time`, or give one time with `--at`"}, set()
-        for batch in self._reader.batches(wanted, required, hints):
-            frame = flattened(batch.frame, source)
-            seen |= set(frame.names)
-            raw = {name: frame.column(name) if name in frame.names else pa.nulls(frame.rows) for name in wanted}
-            when = raw[self._time] if at is None else pa.repeat(pa.scalar(at, TIME), frame.rows)
-            unscored = raw | {source.time: when, self._options.column: pa.nulls(frame.rows)}
-            events, problems = gate.validate(source, unscored, times.now())
-            typed, more = convert_spine(raw, request, None)
+        hints, seen = {self._time: "; name the time column with `--time`, or give one time with `--at`"}, set[str]()
+
+        def batches(as_events: bool = False) -> Iterator[tuple[Batch, dict[str, Raw]]]:
+            for batch in self._reader.batches(wanted, required, hints):
+                frame = flattened(batch.frame, source)
+                seen.update(frame.names)
+                raw = {name: frame.column(name) if name in frame.names else pa.nulls(frame.rows) for name in wanted}
+                yield batch, unscored(raw, frame.rows) if as_events else raw
+
+        def unscored(raw: dict[str, Raw], rows: int) -> dict[str, Raw]:
+            when = raw[self._time] if at is None else pa.repeat(pa.scalar(at, TIME), rows)
+            return raw | {source.time: when, self._options.column: pa.nulls(rows)}
+
+        of_events = Spelling(self._reader, source.columns, partial(batches, True))
+        of_requests = Spelling(self._reader, request, batches)
+        for batch, raw in batches():
+            frame = batch.frame
+            events, problems = gate.validate(source, unscored(raw, frame.rows), times.now(), of_events.convert)
+            typed, more = convert_spine(raw, request, None, of_requests.convert)
             for column in texts:
                 for row in np.flatnonzero(~known_in(typed[column.name])).tolist():
                     more.setdefault(row, Problem(column.name, None, "is not allowed: give text, even if it is empty"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from featurectl.lifecycle import models
 from featurectl.store.base import Base, PathLike, Time, micros, silent, words
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from featurectl.inference_hooks.encoding import Encoding, Fill
     from featurectl.inference_hooks.runs import Ran
+    from featurectl.offline.readers.style import StyleOptions
     from featurectl.registry.models import ModelVersion, Routing
 
 
@@ -131,12 +132,17 @@ class ModelMethods(Base):
         actors: int | None = None,
         nulls: Iterable[str] = (),
         on_progress: Callable[[int, int], None] = silent,
+        **style: Unpack[StyleOptions],
     ) -> Ran:
         """Scores a file's rows on Ray, and appends them to the source `into`, with the score in `column`.
 
         Each row is scored as of its `time` column, or all as of `at`. After a failure, the same call does the rest.
         """
         from featurectl.inference_hooks.runs import RunOptions, run_model
+        from featurectl.offline.readers.style import Style
+        from featurectl.offline.spelling.clocks import local_time
 
-        options = RunOptions(into, column, time, micros(at, "at"), version, actors, words(nulls))
+        told = Style(**style)
+        when = None if at is None else local_time(at, "`at`", told)
+        options = RunOptions(into, column, time, when, version, actors, words(nulls), told)
         return run_model(self._project, model, Path(file), options, on_progress)
