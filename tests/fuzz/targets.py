@@ -1,0 +1,246 @@
+"""What featurectl parses itself. A target takes any bytes, and raises unless they get a result or a clear error."""
+
+import ast
+import asyncio
+import json
+import math
+import random
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from google.protobuf.message import DecodeError
+
+from featurectl import FeaturectlError, FeatureStore, InputError, NotFoundError
+from featurectl.compiler.binder import compile_files
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.stored import dump_plan, load_plan
+from featurectl.dsl.diagnostics import CompileError, File
+from featurectl.dsl.formatter import format_files
+from featurectl.lifecycle.explain import explain
+from featurectl.lifecycle.project import Project
+from featurectl.offline.validation import validate
+from featurectl.online.generations import parse_head
+from featurectl.online.rows import RowFormat
+from featurectl.online.store import Writes
+from featurectl.registry import feast_protos
+from featurectl.serving import columns, grpc_routes, protocol
+from featurectl.serving.desk import Call, Desk
+from featurectl.serving.http_routes import http_app
+from featurectl.settings import Settings
+from featurectl.streaming.messages import events, jsontext
+from featurectl.streaming.messages.incoming import Decoder
+from featurectl.streaming.messages.tiles import TileFormat
+
+HERE = Path(__file__).parent
+NOW = "1970-01-01T02:00:00Z"
+DEFINITIONS = """
+entity key { k: string }
+source events { k: string  x: float  n: int  s: string  b: bool  e: vector(2)  t: timestamp @time }
+source nested { k: string @path("a.k")  n: int @path("a.b.n")  e: vector(2)  t: timestamp @time }
+view v from events by key {
+  c = count() over 1h  total = sum(n) over 1h  spread = variance(x) over 1d  heat = decayed_sum(x, 1h)
+  text = last(s)  flag = last(b)  vector = last(e)  mean = avg(e) over 1h  median = percentile(x, [0.5, 0.9]) over 1h
+  recent = last_distinct(s, 2) over 1h  top = top_k(n, 3) over 1h  counts = histogram(s, 2) over 1h
+  kinds = approx_count_distinct(s, 6) over 1h
+}
+service s { use v.* }
+service asked {
+  input x: float  input n: int  input s: string  input b: bool  input e: vector(2)  input t: timestamp
+  use v.c  all = x + n + length(s) + hour(t)  flag = b  vector = e
+}
+"""
+EVENTS = [
+    {"k": "a", "x": n / 2, "n": n, "s": "é" * n, "b": n > 1, "e": [n, 0.5], "t": f"1970-01-01T01:{n}0:00Z"}
+    for n in (1, 2, 3)
+]
+_WORD = re.compile(rb'"(?:[^"\\\n]|\\.)*"|[\w.]+|\s+|.', re.DOTALL)
+_ODD = rb"""0 -1 1e308 1e999 -0.0 9223372036854775807 -9223372036854775808 99999999999999999999 0s 99999999999d null
+true NaN [] {} [[]] [1,2] [null,1] {"a":1} "" "\u0000" "\ud800" "'" "../x" "9999-12-31" "0001-01-01" `a'b`
+"AAAAAAAAAAA=" """.split()
+
+
+def cases(name):
+    """The inputs that have shown a fault."""
+    return sorted((HERE / "cases").glob(f"{name}-*"))
+
+
+class Target:
+    seeds: list[bytes]
+
+    def mutate(self, data, seed):
+        """Whole words, since a changed byte seldom gets past a parser."""
+        choose, words = random.Random(seed), _WORD.findall(data) or [b""]
+        others, at = _WORD.findall(choose.choice(self.seeds)), choose.randrange(len(words))
+        start = choose.randrange(len(others))
+        new = choose.choice([[choose.choice(_ODD)], [others[start]], others[start : start + choose.randrange(9)]])
+        words[at : at + choose.choice([0, 1, 1, 1, 3])] = new
+        return b"".join(words)
+
+    def close(self):
+        pass
+
+
+class Language(Target):
+    def __init__(self, _):
+        root = HERE.parents[1]
+        paths = [
+            *root.glob("tests/diagnostics/*.feat"),
+            *root.glob("examples/*/*.feat"),
+            *root.glob("featurectl/**/*.feat"),
+        ]
+        self.seeds = [DEFINITIONS.encode(), *map(Path.read_bytes, paths)]
+
+    def __call__(self, data):
+        file = File("f.feat", data.decode(errors="replace").replace("\r", "\n"))
+        plan = None
+        with suppress(CompileError):
+            [formatted] = format_files([file])
+            assert format_files([File("f.feat", formatted)]) == [formatted]
+            plan = compile_files([file])
+        if plan is None:
+            return
+        assert load_plan(dump_plan(plan)) == plan == compile_files([File("f.feat", formatted)])
+        for _, name in plan.declarations:
+            ast.parse(explain(plan, name).get("flink_program", ""))
+
+
+class Stored(Target):
+    """With a project that has one row."""
+
+    def __init__(self, folder):
+        (folder / "features.feat").write_text(DEFINITIONS)
+        self.store, self.project = FeatureStore(folder), Project(folder)
+        self.store.apply()
+        self.store.push("events", EVENTS)
+        self.plan = self.project.applied().plan
+        self.view, generations = self.plan.view("v"), self.project.generations(self.project.applied().namespace)
+        self.format = RowFormat("v", layout_of(self.view))
+        [head] = generations.store.read([generations.head_key(self.view)])
+        self.key = generations.row_prefix(parse_head(head).id) + b"a"
+        [self.row] = generations.store.read([self.key])
+
+    def close(self):
+        self.store.close()
+        self.project.close()
+
+    def look_up(self, row):
+        self.project.online.write(Writes([self.key], [row]))
+        for at in (NOW, None):
+            with suppress(FeaturectlError):
+                self.store.get_online_features("s", {"k": ["a", "b", "a"]}, at).validate(full=True)
+
+
+class Row(Stored):
+    @property
+    def seeds(self):
+        return [self.row]
+
+    def mutate(self, data, seed):
+        """One slot of the good row or of this one. A table's slots need not be aligned."""
+        choose = random.Random(seed)
+        row = bytearray(data if len(data) == len(self.row) and seed % 3 else self.row)
+        at = choose.randrange(len(row) - 7) & choose.choice([-8, -1])
+        old = int.from_bytes(row[at : at + 8], "little")
+        new = choose.choice([0, 1, -1, 2**63, 2**63 - 1, old ^ 1 << choose.randrange(64), old + 1, old - 1, old + 8])
+        row[at : at + 8] = (new % 2**64).to_bytes(8, "little")
+        return bytes(row)
+
+    def __call__(self, data):
+        self.look_up(data)
+        with suppress(FeaturectlError):
+            for merged in self.format.merge([data, self.row], [self.row, data], 0):
+                self.look_up(merged)
+
+
+class Tiles(Stored):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.messages = TileFormat(self.view, "g")
+        self.seeds = list(
+            map(jsontext.lines_of, self.messages.seeds([pa.array(["a"])], self.format.unpack([self.row])))
+        )
+
+    def __call__(self, data):
+        with suppress(FeaturectlError):
+            keys, tiles = self.messages.read(data.split(b"\n"))
+            assert None not in keys
+            for row in self.format.merge([self.row] * len(keys), self.format.pack(tiles), 0):
+                self.look_up(row)
+
+
+class Events(Target):
+    """A user's Kafka messages, one to a line. Each becomes an event or a reject, whatever its neighbours are."""
+
+    def __init__(self, _):
+        self.sources, self.decoder = compile_files([File("f.feat", DEFINITIONS)]).sources, Decoder(Settings())
+        nested = {"a": {"k": "a", "b": {"n": 1}}, "e": [1, 2], "t": 1_000}
+        self.seeds = ["\n".join(map(json.dumps, some)).encode() for some in (EVENTS, [EVENTS[0] | {"t": 5}], [nested])]
+
+    def admitted(self, source, values):
+        found, _, refused = self.decoder.columns(source, values)
+        table, problems = validate(source, found, 10**15)
+        table.validate(full=True)
+        assert table.num_rows + len(problems) + len(refused) == len(values)
+        return [json.loads(text.removesuffix("\n,")) | {"__row": 0} for text in events.as_text(table)[0].to_pylist()]
+
+    def __call__(self, data):
+        values = data.split(b"\n")[:8]
+        for source in self.sources:
+            alone = [event for value in values for event in self.admitted(source, [value])]
+            assert self.admitted(source, values) == alone
+
+
+class Request(Stored):
+    """The first byte chooses the route, and the rest is the body."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        (folder / "shared").mkdir()
+        self.desk, self.loop = Desk(folder, folder / "shared", "never"), asyncio.new_event_loop()
+        self.app = http_app(self.desk)
+        table = {name: [event[name] for event in EVENTS] for name in EVENTS[0]}
+        lookup, push = protocol.LookupRequest(service="asked", at=NOW), protocol.PushRequest(source="events")
+        for message in (lookup, push):
+            columns.write_request(message.columns, table | {"t": np.array([1, 2, 3], "datetime64[s]")})
+        feast = feast_protos.serving_message("GetOnlineFeaturesRequest")(feature_service="s")
+        feast.entities["k"].val.add(string_val="a")
+        self.routes = [
+            (grpc_routes._lookup, lookup),
+            (grpc_routes._push, push),
+            (grpc_routes._feast_lookup, feast),
+            ("/v1/services/asked/features", {"request": table, "at": NOW, "details": True}),
+            ("/v1/sources/events/events", {"events": EVENTS}),
+            ("/get-online-features", {"features": ["v:c", "v:counts"], "entities": {"k": ["a"]}}),
+            ("/get-online-features", {"feature_service": "asked", "entities": table}),
+            ("/push", {"push_source_name": "events", "df": table}),
+        ]
+        self.seeds = [
+            bytes([number]) + (json.dumps(body).encode() if isinstance(body, dict) else body.SerializeToString())
+            for number, (_, body) in enumerate(self.routes)
+        ]
+
+    def __call__(self, data):
+        route, example = self.routes[data[0] % len(self.routes) if data else 0]
+        self.loop.run_until_complete(self.call(route, example, data[1:]))
+
+    def close(self):
+        self.desk.close()
+        self.loop.close()
+        super().close()
+
+    async def call(self, route, example, body):
+        if not isinstance(route, str):
+            with suppress(DecodeError, InputError, NotFoundError):
+                await route(self.desk, Call(math.inf), example.FromString(body))
+            return
+        received, sent = asyncio.Queue(), asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": body})
+        scope = {"type": "http", "method": "POST", "path": route, "headers": [], "query_string": b""}
+        await self.app(scope, received.get, sent.put)
+        assert sent.get_nowait()["status"] < 500
+
+
+TARGETS = {"language": Language, "row": Row, "tiles": Tiles, "events": Events, "request": Request}
