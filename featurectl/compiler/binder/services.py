@@ -58,7 +58,7 @@ class _ServiceBinder:
             with self._faults:
                 raise Fault(self._outputs.declared[name], f"`{name}` is a key of this service", "choose another name")
         lookups = tuple(
-            Lookup(name, reading.view.view.name, reading.columns, tuple(self._needed[name]))
+            Lookup(name, reading.view.view.name, reading.columns, tuple(self._needed.get(name, ())))
             for name, reading in self._readings.items()
         )
         outputs = tuple(Output(name, expr) for name, expr in self._outputs.bound.items())
