@@ -50,4 +50,4 @@ def test_any_damage_gives_errors_with_a_place_and_a_hint(edits):
 
 @pytest.mark.parametrize("expression", ["1" + " + 1" * 5_000, "-" * 5_000 + "x", "abs(" * 5_000 + "1" + ")" * 5_000])
 def test_deep_nesting_is_refused(expression):
-    assert "nested more than 100 deep" in errors_of(f"service s {{ input x: int  y = {expression} }}")[0].message
+    assert "nested more than" in errors_of(f"service s {{ input x: int  y = {expression} }}")[0].message

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from featurectl.errors import FeaturectlError
 
-_CONTEXT = 100
+MOST_ERRORS = 100
+"""Checking stops there."""
+_CONTEXT, _MOST_TEXT = 100, 1_000
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,11 @@ class Diagnostic:
         underline = " " * _width(before) + "^" * max(1, _width(rest[: span.end - span.start]))
         gutter = " " * len(str(span.line))
         return (
-            f"{level}: {self.message}\n"
+            f"{level}: {self.message[:_MOST_TEXT]}\n"
             f"{gutter}--> {span}\n"
             f"{span.line} | {(before + rest).rstrip()}\n"
             f"{gutter} | {underline}\n"
-            f"{gutter} = hint: {self.hint}"
+            f"{gutter} = hint: {self.hint[:_MOST_TEXT]}"
         )
 
 
@@ -75,10 +77,11 @@ class Fault(Exception):
 
 
 class CompileError(FeaturectlError, ValueError):
-    """The `.feat` files have faults. `diagnostics` holds all that were found, in file order."""
+    """The `.feat` files have faults. `diagnostics` holds those that were found, in file order."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = sorted(dict.fromkeys(diagnostics), key=lambda d: (d.span.file.path, d.span.start))
+        del self.diagnostics[MOST_ERRORS:]
         super().__init__("\n\n".join(diagnostic.render() for diagnostic in self.diagnostics))
 
     def __reduce__(self) -> tuple[type, tuple[list[Diagnostic]]]:

@@ -9,6 +9,8 @@ from featurectl.charsets import decoded
 from featurectl.dsl.diagnostics import File
 from featurectl.errors import InputError, NotFoundError
 
+MAX_BYTES = 1_000_000
+
 
 def find_files(root: Path) -> list[Path]:
     found = []
@@ -41,6 +43,10 @@ def rewrite(path: Path, text: str) -> None:
 
 def _read(path: Path, shown: str) -> File:
     try:
-        return File(shown, decoded(path.read_bytes(), shown))
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{shown}: {error.strerror}", "make the file readable, or remove it") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{shown} is over {MAX_BYTES:,} bytes", "split it into several .feat files")
+    return File(shown, decoded(data, shown))

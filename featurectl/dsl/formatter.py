@@ -3,6 +3,7 @@
 Each member of a block gets a line. A line break within a member stays, and so does a blank line between two.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -10,9 +11,8 @@ from itertools import groupby, pairwise
 from lark import Token, Tree
 
 from featurectl.dsl.diagnostics import CompileError, File
-from featurectl.dsl.parser import RESERVED, parse, with_positions
+from featurectl.dsl.parser import CLOSERS, OPENERS, RESERVED, parse, with_positions
 
-_OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _VALUES = ("null", "true", "false")
 
 
@@ -37,10 +37,10 @@ class _Layout:
         self._text, self._end = file.text, 0
         self._fields = {field.meta.start_pos for field in tree.find_data("field")}
         self.lines: list[_Line] = []
-        was_short = True
+        was_short, starts = True, [token.start_pos or 0 for token in tokens]
         for block in tree.children:
             assert isinstance(block, Tree)
-            own = [token for token in tokens if block.meta.start_pos <= (token.start_pos or 0) < block.meta.end_pos]
+            own = tokens[bisect_left(starts, block.meta.start_pos) : bisect_left(starts, block.meta.end_pos)]
             was_short = self._block(block, own, was_short)
         self._gap(len(file.text), 0)
 
@@ -50,15 +50,14 @@ class _Layout:
         members = {start for start in _members(block) if start > (tokens[body].start_pos or 0)}
         is_short = len(members) <= 1 and tokens[0].line == tokens[-1].line
         line_starts = {*members, tokens[-1].start_pos}
-        tokens = [one for one, after in pairwise(tokens) if one != "," or after.start_pos not in line_starts] + tokens[
-            -1:
-        ]
+        kept = [one for one, after in pairwise(tokens) if one != "," or after.start_pos not in line_starts]
+        tokens = [*kept, tokens[-1]]
         depth = 0
         for index, token in enumerate(tokens):
             start, is_last = token.start_pos or 0, index == len(tokens) - 1
             opens_line = index == 0 or start in line_starts
-            depth -= token in _CLOSERS
-            indent = 2 * depth + 2 * (depth <= 1 and not opens_line and token not in _CLOSERS)
+            depth -= token in CLOSERS
+            indent = 2 * depth + 2 * (depth <= 1 and not opens_line and token not in CLOSERS)
             is_apart = index == 0 and not (is_short and follows_short)
             has_break = self._gap(start, indent + 2 * is_last, opens_line, is_apart)
             if is_last and self.lines[-1] == _Line():
@@ -67,12 +66,12 @@ class _Layout:
                 self.lines.append(_Line(indent))
             line = self.lines[-1]
             if line.code:
-                lacks_comma = start in self._fields and tokens[index - 1] not in (",", *_OPENERS)
+                lacks_comma = start in self._fields and tokens[index - 1] not in (",", *OPENERS)
                 line.code += "," * lacks_comma + " " * _is_spaced(tokens[max(0, index - 2) : index + 1])
                 if token == "=" and tokens[index - 1].start_pos in members and not is_short:
                     line.name = tokens[index - 1]
             line.code += token
-            depth, self._end = depth + (token in _OPENERS), token.end_pos or 0
+            depth, self._end = depth + (token in OPENERS), token.end_pos or 0
         return is_short
 
     def _gap(self, until: int, indent: int, allowed: bool = True, forced: bool = False) -> bool:
@@ -109,7 +108,7 @@ def _is_spaced(tokens: list[Token]) -> bool:
 def _ends_a_value(token: Token) -> bool:
     if token.isidentifier():
         return token not in RESERVED or token in _VALUES
-    return token in _CLOSERS or token.type in ("NUMBER", "STRING", "QUOTED", "DURATION")
+    return token in CLOSERS or token.type in ("NUMBER", "STRING", "QUOTED", "DURATION")
 
 
 def _text(lines: list[_Line]) -> str:

@@ -12,13 +12,15 @@ from lark.exceptions import VisitError
 from lark.lark import PostLex
 
 from featurectl.dsl.builder import Builder, span_of
-from featurectl.dsl.diagnostics import Diagnostic, Fault, File, Span
+from featurectl.dsl.diagnostics import MOST_ERRORS, CompileError, Diagnostic, Fault, File, Span
 from featurectl.dsl.syntax import Declaration, Expr
 from featurectl.errors import closest
 
 RESERVED = frozenset(
     ["and", "or", "not", "in", "is", "if", "then", "else", "null", "true", "false", "where", "over", "step", "as"]
 )
+MAX_BRACKETS = 200
+OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _KINDS = ("entity", "source", "view", "service", "index", "test")
 _SHAPES = {
     "entity": "entity NAME { COLUMN: TYPE }",
@@ -72,12 +74,34 @@ def _lark(positions: bool = False, start: str = "start") -> Lark:
 
 def parse(file: File) -> Parsed:
     parsed = Parsed()
-    for tokens in _split(list(_lark().lex(file.text))):
+    for tokens in _split(_tokens(file)):
         found = _parse_declaration(file, tokens, parsed.declarations)
         if found:
             parsed.diagnostics += found
             parsed.broken.update(map(str, tokens[1:2]))
+        if len(parsed.diagnostics) >= MOST_ERRORS:
+            raise CompileError(parsed.diagnostics)
     return parsed
+
+
+def _tokens(file: File) -> list[Token]:
+    """Text that would take long to report on is refused here, with one error."""
+    tokens, strays, depth = [], [], 0
+    for token in _lark().lex(file.text):
+        tokens.append(token)
+        strays += [token] * (token.type == "STRAY")
+        depth = max(0, depth + (token in OPENERS) - (token in CLOSERS))
+        if len(strays) > MOST_ERRORS:
+            raise CompileError([_stray(file, strays[0])])
+        if depth > MAX_BRACKETS:
+            message = f"these brackets are nested more than {MAX_BRACKETS} deep"
+            raise CompileError([Diagnostic(span_of(file, token), message, "close some, or split the expression")])
+    return tokens
+
+
+def _stray(file: File, token: Token) -> Diagnostic:
+    hint = _STRAYS.get(token, "remove it, or put the column name that holds it in backticks")
+    return Diagnostic(span_of(file, token), f"unexpected character {str(token)!r}", hint)
 
 
 def parse_expression(file: File) -> Expr:
@@ -141,7 +165,7 @@ def _parse_declaration(file: File, tokens: list[Token], into: list[Declaration])
         except UnexpectedToken as error:
             found.append(_describe(file, attempt, fed, error.expected))
             following = _next_statement(tokens, max(position + 1, position + fed - body))
-            if fed < body or following is None or tokens[0] == "test":
+            if fed < body or following is None or tokens[0] == "test" or len(found) >= MOST_ERRORS:
                 return found
             position = following
             continue
@@ -178,8 +202,7 @@ def _describe(file: File, tokens: list[Token], index: int, expected: set[str]) -
         )
         return Diagnostic(span_of(file, token), f"expected a declaration, found `{token}`", hint)
     if token.type == "STRAY":
-        hint = _STRAYS.get(token, "remove it, or put the column name that holds it in backticks")
-        return Diagnostic(span_of(file, token), f"unexpected character {str(token)!r}", hint)
+        return _stray(file, token)
     if kind == "test" and token.type in ("PLUS", "STAR", "SLASH", "PERCENT"):
         return Diagnostic(span_of(file, token), "a test's values are constants", "write the result")
     if token in RESERVED and "NAME" in expected and tokens[index + 1 : index + 2] in (["="], [":"], ["{"]):

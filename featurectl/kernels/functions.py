@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from featurectl.compiler.times import SECOND
 from featurectl.compiler.types import INT_MAX, INT_MIN
-from featurectl.kernels.columns import flags, known_in, matrix_of, raw_values
+from featurectl.errors import InputError
+from featurectl.kernels.columns import MAX_BLOB, flags, known_in, matrix_of, raw_values
 
 Function = Callable[..., pa.Array]
 
@@ -94,6 +95,15 @@ def _calendar(field: Function, **options: Any) -> Function:
     return lambda time: field(time.cast(pa.timestamp("us")), **options)
 
 
+def _concat(*args: pa.Array) -> pa.Array:
+    """Measured first, since each of a chain of them can double the last."""
+    lengths = reduce(pc.add, (pc.binary_length(arg).cast(pa.int64()) for arg in args))
+    if (pc.max(lengths).as_py() or 0) > MAX_BLOB or (pc.sum(lengths).as_py() or 0) >= 2**31:
+        message = f"`concat` would give a string of over {MAX_BLOB:,} bytes, or 2 GiB for the rows in hand"
+        raise InputError(message, "concatenate less")
+    return pc.binary_join_element_wise(*args, "")
+
+
 def _seconds_between(start: pa.Array, end: pa.Array) -> pa.Array:
     micros = pc.subtract(end.cast(pa.int64()), start.cast(pa.int64()))
     return pc.divide(_float(micros), float(SECOND))
@@ -154,7 +164,7 @@ FUNCTIONS: dict[str, Function] = {
     "contains": _search(pc.match_substring, operator.contains),
     "starts_with": _search(pc.starts_with, str.startswith),
     "ends_with": _search(pc.ends_with, str.endswith),
-    "concat": lambda *args: pc.binary_join_element_wise(*args, ""),
+    "concat": _concat,
     "year": _calendar(pc.year),
     "month": _calendar(pc.month),
     "day": _calendar(pc.day),

@@ -11,11 +11,12 @@ from featurectl.compiler.binder.services import bind_service
 from featurectl.compiler.binder.sources import bind_entity, bind_source
 from featurectl.compiler.binder.tests import Test, bind_test
 from featurectl.compiler.binder.views import bind_view, slow_row
-from featurectl.compiler.plan import About, Plan
+from featurectl.compiler.plan import About, Plan, Service
 from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import CompileError, Diagnostic, File
 from featurectl.dsl.parser import parse
 
+MAX_OUTPUTS = 100_000
 _Node = TypeVar("_Node", bound=syntax.Declaration)
 _Bound = TypeVar("_Bound")
 
@@ -49,10 +50,20 @@ def compile_project(files: Iterable[File]) -> Compiled:
                 names.bound[node.name.text] = bind(node)
         return names
 
+    def counted_service(node: syntax.Service) -> Service:
+        """With `*`, a short text can ask for any number of outputs."""
+        nonlocal outputs
+        service = bind_service(node, views, faults)
+        if (outputs := outputs + len(service.outputs)) > MAX_OUTPUTS:
+            message = f"with this one, the services have over {MAX_OUTPUTS:,} outputs in all"
+            raise CompileError([Diagnostic(node.name.span, message, "use fewer features, or split the project")])
+        return service
+
+    outputs = 0
     entities = bind_all(syntax.Entity, "entities", lambda node: bind_entity(node, faults))
     sources = bind_all(syntax.Source, "sources", lambda node: bind_source(node, faults))
     views = bind_all(syntax.View, "views", lambda node: bind_view(node, entities, sources, faults))
-    services = bind_all(syntax.Service, "services", lambda node: bind_service(node, views, faults))
+    services = bind_all(syntax.Service, "services", counted_service)
     indexes = bind_all(syntax.Index, "indexes", lambda node: bind_index(node, views, faults))
     is_whole = not faults.diagnostics
     tests = bind_all(syntax.Test, "tests", lambda node: bind_test(node, sources, views, services, faults, is_whole))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from featurectl.dsl.diagnostics import Diagnostic, Fault, Span
+from featurectl.dsl.diagnostics import MOST_ERRORS, CompileError, Diagnostic, Fault, Span
 from featurectl.dsl.syntax import Name
 from featurectl.errors import suggest
 
@@ -28,6 +28,8 @@ class Faults:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Fault):
             self.diagnostics.append(error.diagnostic)
+            if len(self.diagnostics) >= MOST_ERRORS:
+                raise CompileError(self.diagnostics) from None
         return isinstance(error, Fault | AlreadyReported)
 
 

@@ -19,6 +19,8 @@ from featurectl.offline.readers.jsonl import parse_objects
 from featurectl.settings import Settings
 from featurectl.streaming.messages.jsontext import parse_lines
 
+MAX_BYTES = 16_000_000
+_TOO_LARGE = Problem("", None, f"this message is over {MAX_BYTES:,} bytes")
 _FRAMED = b"\0"
 """Opens a message that was written against a schema registry, and no JSON."""
 
@@ -38,6 +40,10 @@ class Decoder:
         self, source: Source, values: Sequence[bytes]
     ) -> tuple[dict[str, Raw], Sequence[int], dict[int, Problem]]:
         """The source's columns, the index of each row's message, and what is wrong with each of the others."""
+        if max(map(len, values), default=0) > MAX_BYTES:
+            large = [index for index, value in enumerate(values) if len(value) > MAX_BYTES]
+            kept, rows, faults = self.columns(source, [value * (len(value) <= MAX_BYTES) for value in values])
+            return kept, rows, faults | dict.fromkeys(large, _TOO_LARGE)
         if not source.paths and (table := _in_bulk(source, values)) is not None:
             return {name: whole(table[name]) for name in table.column_names}, range(len(values)), {}
         records, indexes, problems = parse_objects(values)
