@@ -29,7 +29,7 @@ import uvloop
 from confluent_kafka import Producer
 
 from benchmarks.measure import new_store, timed, verdict
-from benchmarks.serve import P99_MS, waits_at
+from benchmarks.serve import P99_MS, REFUSED, waits_at
 from benchmarks.stream import KEYS as ITEMS
 from benchmarks.stream import TICKS_A_SECOND, zipf_keys
 from featurectl import AsyncClient, Client, DeadlineError, OverloadError, StoreError
@@ -168,8 +168,8 @@ async def latencies(address, count):
 
             await ask(list(range(CANDIDATES)))
             before = count()
-            waits = np.array(await waits_at(ask, RANKS_A_SECOND, CANDIDATES, SECONDS)) * 1e3
-            p50, p99 = np.percentile(waits, [50, 99], method="higher")
+            waits = np.array(await waits_at(ask, RANKS_A_SECOND, CANDIDATES, SECONDS))
+            p50, p99 = np.percentile(np.where(waits < REFUSED, waits * 1e3, np.inf), [50, 99], method="higher")
             print(f"  {label:42}p50 {p50:5.1f}   p99 {p99:5.1f} ms   ({verdict(p99, P99_MS, at_most=True)})")
             medians = (f"{name} {median(one[name] for one in stages) * 1e3:.1f}" for name in stages[0])
             print(f"    medians: {', '.join(medians)}; the busiest item gained {count() - before:,} events", flush=True)
