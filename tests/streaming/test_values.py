@@ -6,11 +6,11 @@ import time
 import pyarrow as pa
 import pytest
 
-from featurectl import InputError
+from featurectl import FeatureStore, InputError
 from tests import oracle, scenarios
 from tests.conftest import at, definitions, event, run, values
 from tests.scenarios import Scenario, as_spine, instant, write_events
-from tests.streaming.conftest import ROLES, STREAMED, Streaming, eventually, message, served, shares_services
+from tests.streaming.conftest import ROLES, SECONDS, STREAMED, Streaming, eventually, message, served, shares_services
 from tests.test_cases import CASES
 from tests.test_oracle import check_online
 
@@ -78,6 +78,22 @@ def test_idle_partitions_hold_nothing_up(live):
     for count in (1, 2, 3):
         live.send(message("idle", time.time() - 1, 1), partition=2)
         eventually(lambda: total(live, "idle"), count)
+
+
+def test_a_collocated_store_follows_the_topic(live, monkeypatch):
+    monkeypatch.setenv("FEATURECTL_COLLOCATE_SECONDS", "600")
+    keys = [f"near {number}" for number in range(9)]
+    with FeatureStore(live.folder, collocate=["v"]) as near:
+        replica = near._project.replicas.collocate("v")
+
+        def held():
+            rows = replica.rows(SECONDS)
+            return rows.read(["total"], rows.numbers(keys))["total"].to_pylist()
+
+        for count in (1, 2):
+            live.send(*(message(key, count, 1) for key in keys), partition=count)
+            eventually(held, [count] * len(keys))
+        assert served(near, keys, at(3)) == served(live.store, keys, at(3))
 
 
 def test_a_poison_message_is_rejected_and_the_stream_goes_on(live):
