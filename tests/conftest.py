@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -21,7 +22,10 @@ os.environ.setdefault(
     "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or the S3 client would ask whether this machine is Amazon's.
+gc.set_threshold(100_000)  # With PyTorch, Ray and Feast loaded, each collection has millions of objects to visit.
 
+SEEDS = int(os.environ.get("TEST_SEEDS", 0))
+"""How many more random scenarios each comparison with the oracle takes."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SOURCE = """
 entity key { k: string }

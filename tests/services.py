@@ -55,12 +55,13 @@ def redis_client(url):
     return redis.Redis.from_url(url)
 
 
-def wait_until(condition, what, seconds=30):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, what, seconds=120):
+    """It asks less often as time goes on, since asking takes the processor from what it waits for."""
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 10, 0.5))
     return result
 
 

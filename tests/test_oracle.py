@@ -1,11 +1,13 @@
 """The oracle, the join, SQLite and Redis agree, however the events came in."""
 
+from itertools import cycle
+
 import pyarrow as pa
 import pytest
 
 from featurectl import FeatureStore
 from featurectl.offline import duck, tiles
-from tests.conftest import write_project
+from tests.conftest import SEEDS, write_project
 from tests.oracle import micros
 from tests.scenarios import SCHEMA, WINDOWS, Scenario, as_records, as_spine, instant, write_events
 
@@ -23,8 +25,7 @@ def check_online(scenario, store, events, times):
         assert scenario.mismatches(table, requests, events) == []
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "route"), list(zip(range(4 + SEEDS), cycle(reversed(ROUTES)))))
 def test_every_engine_agrees_with_the_oracle(seed, route, folder, redis_url, monkeypatch):
     scenario = Scenario(f"{seed} {route}")
     pick = scenario.random

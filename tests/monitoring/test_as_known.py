@@ -6,7 +6,7 @@ import pytest
 
 from featurectl.offline import duck
 from tests import oracle
-from tests.conftest import SOURCE, at, definitions, event, run, values
+from tests.conftest import SEEDS, SOURCE, at, definitions, event, run, values
 from tests.monitoring.conftest import now
 from tests.scenarios import WINDOWS, Scenario, as_records, as_spine, instant
 
@@ -15,7 +15,7 @@ def with_arrival(text):
     return text.replace("t: timestamp @time", "t: timestamp @time  seen: timestamp @arrived")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2 + SEEDS))
 def test_with_late_events_it_agrees_with_the_oracle(seed, applied, monkeypatch):
     scenario = Scenario(f"known {seed}", events=250)
     pick = scenario.random

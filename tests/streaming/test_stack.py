@@ -56,7 +56,10 @@ class Load:
             except StoreError:  # Redis is on its way back.
                 return False
 
-        wait_until(is_served, "the stream to flow again", 2 * SECONDS)
+        try:
+            wait_until(is_served, "the stream to flow again", 2 * SECONDS)
+        except TimeoutError as error:
+            raise AssertionError(self.store.status()) from error
 
 
 def pids(store):
