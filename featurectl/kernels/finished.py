@@ -40,9 +40,10 @@ class Spans:
 
 
 def gather(slots: Ints, known: Bools, columns: Ints, rows: Ints) -> tuple[Ints, Bools]:
-    """Those rows of those columns, unchecked. `slots` has a line for each column, and `known` one for each row."""
+    """Those rows of those columns. It is given a line for each row, and gives one for each column."""
     out = np.empty((len(columns), len(rows)), np.int64), np.empty((len(columns), len(rows)), np.bool_)
-    _gatherer()(slots, known, columns, rows, *out)
+    if len(columns):
+        _gatherer()(slots.take(rows, 0), known.take(rows, 0), columns, *out)
     return out
 
 
@@ -65,10 +66,12 @@ def _spanner() -> Kernel:
 
 @cache
 def _gatherer() -> Kernel:
-    def gather_columns(slots: Ints, known: Bools, columns: Ints, rows: Ints, out: Ints, out_known: Bools) -> None:
+    def gather_columns(slots: Ints, known: Bools, columns: Ints, out: Ints, out_known: Bools) -> None:
         for at in range(len(columns)):
-            column = columns[at]
-            for r in range(len(rows)):
-                out[at, r], out_known[at, r] = slots[column, rows[r]], known[rows[r], column]
+            column = np.uint64(columns[at])  # Or each read would ask whether it counts from the end.
+            for r in range(len(slots)):
+                out[at, r] = slots[r, column]
+            for r in range(len(slots)):
+                out_known[at, r] = known[r, column]
 
-    return compile_kernel(gather_columns, "int[][] bool[][] int[] int[] int[][]! bool[][]!")
+    return compile_kernel(gather_columns, "int[][] bool[][] int[] int[][]! bool[][]!")

@@ -10,13 +10,13 @@ import pyarrow as pa
 from featurectl.compiler.plan import Plan, Service
 from featurectl.compiler.types import INT_MIN, TIMESTAMP
 from featurectl.kernels.columns import Bytes, Ints, from_slots, known_in
-from featurectl.online.keys import Key, key_array
+from featurectl.online.keys import Key, KeyColumn, key_array, key_values
 
 PRESENT, NULL, UNSEEN = 1, 2, 3
 
 
 class ViewRows(NamedTuple):
-    """The distinct rows that were fetched of one view."""
+    """The rows that were fetched of one view. Those from a replica may repeat."""
 
     name: str
     times: Ints
@@ -50,9 +50,13 @@ class Answer:
     clock: int
     """When it was read. The same as `time`, unless the request gave one."""
     views: list[ViewRows]
-    keys: dict[str, list[Key]]
+    key_columns: dict[str, KeyColumn]
     inputs: dict[str, pa.Array]
     plan_version: int = 0
+
+    @property
+    def keys(self) -> dict[str, list[Key]]:
+        return {name: key_values(column) for name, column in self.key_columns.items()}
 
     def slice(self, start: int, rows: int) -> "Answer":
         views = [
@@ -64,7 +68,7 @@ class Answer:
             rows=rows,
             arrays=[array.slice(start, rows) for array in self.arrays],
             views=views,
-            keys={name: values[start : start + rows] for name, values in self.keys.items()},
+            key_columns={name: values[start : start + rows] for name, values in self.key_columns.items()},
             inputs={name: array.slice(start, rows) for name, array in self.inputs.items()},
         )
 
@@ -85,7 +89,7 @@ class Answer:
 
     def columns(self) -> dict[str, pa.Array]:
         """The keys, the inputs and the outputs."""
-        keys = {key.name: key_array(self.keys[key.name], key.type) for key in self.service.keys}
+        keys = {key.name: key_array(self.key_columns[key.name], key.type) for key in self.service.keys}
         return keys | self.inputs | self.features()
 
     def event_counts(self) -> dict[tuple[str, str], pa.Array]:

@@ -15,10 +15,10 @@ from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import View
 from featurectl.compiler.types import INT_MAX, INT_MIN
-from featurectl.kernels.columns import Ints
+from featurectl.kernels.columns import Ints, known_in
 from featurectl.kernels.finished import Spans, gather
 from featurectl.online.finishing import Features, Picked, kept_in
-from featurectl.online.keys import Key, is_text, key_array, split
+from featurectl.online.keys import Key, KeyColumn, is_text, key_array, spelled, split
 from featurectl.online.numbering import NO_ROW, Numbering, Objects, objects
 
 __all__ = ["NO_ROW", "HeldRows"]
@@ -49,26 +49,29 @@ class HeldRows:
         """Nothing changes while it is held. Keep that short."""
         self._all, self._spans = Features(view, kept_in(view)), Spans(layout_of(view), view.features)
         self._prepared: dict[tuple[str, ...], Features] = {}
-        self._numbering = Numbering(is_text([key.type for key in view.keys]))
+        self._numbering, self._has_text = Numbering(), is_text([key.type for key in view.keys])
         self._keys, self._packed = objects([None]), objects([b""])
         self._revised, self._due = np.zeros(1, np.int64), np.full(1, INT_MAX)
-        # But for the values, what a lookup needs of a row lies side by side, to cost it one miss of the cache.
+        # A line for each row. With one for each feature, a lookup would miss the cache for every value that it reads.
         self._times = np.array([[INT_MIN, INT_MIN, INT_MAX]])
-        self._slots, known = self._all.finish(self._all.format.unpack([b""]), 0)
-        self._known = known.T.copy()
+        slots, known = self._all.finish(self._all.format.unpack([b""]), 0)
+        self._slots, self._known = slots.T.copy(), known.T.copy()
         self._object_bytes, self._next_until, self._next_due, self._refreshed_at = 0, INT_MAX, INT_MAX, 0
-        self.pick([], self._all, 0)  # Compiles.
+        self.pick(self.numbers(["" if self._has_text else 0]), self._all, 0)  # Compiles.
 
     @property
     def bytes(self) -> int:
-        return self._object_bytes + self._numbering.bytes + len(self._keys) * (7 * 8 + 9 * len(self._slots))
+        return self._object_bytes + self._numbering.bytes + len(self._keys) * (7 * 8 + 9 * len(self._all.columns))
 
-    def numbers(self, keys: Sequence[Key]) -> Ints:
+    def numbers(self, keys: KeyColumn | Sequence[Key]) -> Ints:
         """Of keys as `online.keys.combine` spells them. `NO_ROW` for one that is null, or has never had a row."""
-        rows, given = np.zeros(len(keys), np.int64), [at for at, key in enumerate(keys) if key is not None]
+        array = spelled(keys, self._has_text)
+        if array.null_count:
+            rows = np.zeros(len(array), np.int64)
+            rows[known_in(array)] = self.numbers(array.drop_null())
+            return rows
         with self.lock:
-            rows[given] = self._numbering.find([keys[at] for at in given], self._keys)
-        return rows
+            return self._numbering.find(array)
 
     def present(self) -> Ints:
         """The numbers of all rows that have not been removed, ascending."""
@@ -103,13 +106,16 @@ class HeldRows:
         parts = []
         for start in range(0, len(rows) or 1, _ROWS_PER_READ):
             with self.lock:
-                picked = self._pick(rows[start : start + _ROWS_PER_READ], features, times.now() if at is None else at)
+                picked = self.pick(rows[start : start + _ROWS_PER_READ], features, times.now() if at is None else at)
             parts.append(features.read(picked))
         return parts[0] if len(parts) == 1 else {name: pa.concat_arrays([p[name] for p in parts]) for name in parts[0]}
 
-    def pick(self, keys: Sequence[Key], features: Features, time: int) -> Picked:
-        """None of the keys is null. Hold the lock from before `time` is read off the clock."""
-        return self._pick(self._numbering.find(keys, self._keys), features, time)
+    def pick(self, rows: Ints, features: Features, time: int) -> Picked:
+        """Hold the lock from before `time` is read off the clock."""
+        newest, since, until = self._times.take(rows, 0).T
+        passed = np.flatnonzero((until <= time) | (since > time)) if len(features.columns) else _NONE
+        packed = self._packed[rows if features.made else rows[passed]]
+        return Picked(time, newest.copy(), *gather(self._slots, self._known, features.columns, rows), passed, packed)
 
     def changed(self, revision: int) -> tuple[int, Ints, Ints]:
         """The revision now, the rows that may have changed since the given one, and those removed since."""
@@ -123,7 +129,7 @@ class HeldRows:
 
     def put(self, keys: Sequence[Key], packed: _Packed, life: int | None) -> None:
         """Distinct keys. An empty row removes its key's. The store keeps a row for `life` after its newest event."""
-        rows, lengths = self._numbering.find(keys, self._keys), np.fromiter(map(len, packed), np.int64, len(keys))
+        rows, lengths = self.numbers(keys), np.fromiter(map(len, packed), np.int64, len(keys))
         is_new = (rows == NO_ROW) & (lengths > 0)
         added = objects(keys)[is_new].tolist()
         rows[is_new] = np.arange(self.size, self.size + len(added))
@@ -158,23 +164,17 @@ class HeldRows:
         self._due[rows] = due
         self._next_due = int(due.min(initial=self._next_due))
 
-    def _pick(self, rows: Ints, features: Features, time: int) -> Picked:
-        newest, since, until = self._times.take(rows, 0).T
-        passed = np.flatnonzero((until <= time) | (since > time)) if len(features.columns) else _NONE
-        packed = self._packed[rows if features.made else rows[passed]]
-        return Picked(time, newest.copy(), *gather(self._slots, self._known, features.columns, rows), passed, packed)
-
     def _finish(self, rows: Ints, packed: Objects, added: list[Key]) -> Ints:
         tiles, now = self._all.format.unpack(packed.tolist()), times.now()
         (slots, known), (since, until) = self._all.finish(tiles, now), self._spans.around(tiles, now)
         with self.lock:
             self.revision += 1
-            self._slots[:, rows], self._known[rows], self._packed[rows] = slots, known.T, packed
+            self._slots[rows], self._known[rows], self._packed[rows] = slots.T, known.T, packed
             self._times[rows] = np.column_stack([tiles.newest, since, until])
             self._revised[rows], self._next_until = self.revision, int(until.min(initial=self._next_until))
             if added:
                 self._keys[self.size : self.size + len(added)] = objects(added)
-                self._numbering.add(added, np.arange(self.size, self.size + len(added)))
+                self._numbering.add(spelled(added, self._has_text))
                 self.size += len(added)
         return tiles.newest
 
@@ -184,5 +184,5 @@ class HeldRows:
             return
         more = size + size // 4 - len(self._keys)
         for name in ("_keys", "_packed", "_times", "_revised", "_due", "_slots", "_known"):
-            array, axis = getattr(self, name), int(name == "_slots")
-            setattr(self, name, np.concatenate([array, array.take([NO_ROW], axis).repeat(more, axis)], axis))
+            array = getattr(self, name)
+            setattr(self, name, np.concatenate([array, array[[NO_ROW]].repeat(more, 0)]))

@@ -1,7 +1,7 @@
 """How an entity's key is spelled in the online store."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -10,12 +10,26 @@ from featurectl.kernels.columns import arrow_type
 
 Key = str | int | None
 """A single key is its value. A composite one is a string of its parts. None is a key with a null in it."""
+KeyColumn: TypeAlias = list[Key] | pa.Array
+"""Of a request, left as it came: the store is asked with Python's values, and a replica with Arrow's."""
 
 
-def key_values(column: pa.Array) -> list[Key]:
+def key_values(column: KeyColumn) -> list[Key]:
     """Times and bools become ints."""
-    values: list[Key] = (column if column.type == pa.string() else column.cast(pa.int64())).to_pylist()
+    return column if isinstance(column, list) else _listed(column)
+
+
+def _listed(column: pa.Array) -> list[Key]:
+    values: list[Key] = spelled(column, column.type == pa.string()).to_pylist()
     return values
+
+
+def spelled(keys: KeyColumn | Sequence[Key], has_text: bool) -> pa.Array:
+    """As `key_values`, but in Arrow."""
+    type_ = pa.string() if has_text else pa.int64()
+    if isinstance(keys, pa.Array):
+        return keys if keys.type == type_ else keys.cast(type_)
+    return pa.array(keys, type_)
 
 
 def combine(columns: Sequence[list[Key]]) -> list[Key]:
@@ -49,9 +63,9 @@ def is_text(types: Sequence[Type]) -> bool:
     return len(types) > 1 or types[0] == STRING
 
 
-def stored_keys(spelled: Sequence[bytes], types: Sequence[Type]) -> list[Key]:
+def stored_keys(stored: Sequence[bytes], types: Sequence[Type]) -> list[Key]:
     """The reverse of `row_keys`, once the prefix is gone."""
-    return list(map(bytes.decode, spelled)) if is_text(types) else list(map(int, spelled))
+    return list(map(bytes.decode, stored)) if is_text(types) else list(map(int, stored))
 
 
 def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:
@@ -60,6 +74,6 @@ def row_keys(prefix: bytes, keys: Sequence[Any]) -> list[bytes]:
     return list(map(prefix.__add__, map(str.encode, keys)))
 
 
-def key_array(values: list[Key], type_: Type) -> pa.Array:
+def key_array(values: KeyColumn, type_: Type) -> pa.Array:
     """The reverse of `key_values`."""
-    return pa.array(values, pa.string()) if type_ == STRING else pa.array(values, pa.int64()).cast(arrow_type(type_))
+    return spelled(values, type_ == STRING).cast(arrow_type(type_))

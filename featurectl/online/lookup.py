@@ -15,7 +15,7 @@ from featurectl.compiler.layout import counters, layout_of
 from featurectl.compiler.plan import Column, Lookup, Plan, Service, View
 from featurectl.compiler.types import INT, INT_MAX, INT_MIN, STRING
 from featurectl.errors import InputError
-from featurectl.kernels.columns import Ints
+from featurectl.kernels.columns import Ints, arrow_type
 from featurectl.kernels.convert import Raw, convert_strictly
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
 from featurectl.kernels.fold import TileReader
@@ -24,11 +24,11 @@ from featurectl.kernels.tiles import Tiles
 from featurectl.online.answer import Answer, ViewRows
 from featurectl.online.finishing import Features, Picked
 from featurectl.online.generations import Generations, lost, parse_head
-from featurectl.online.held import HeldRows
-from featurectl.online.keys import Key, combine, key_values, row_keys
+from featurectl.online.held import NO_ROW, HeldRows
+from featurectl.online.keys import Key, KeyColumn, combine, key_values, row_keys
 from featurectl.online.rows import RowFormat, damaged
 
-_Request = dict[str, list[Key]]
+_Request = dict[str, KeyColumn]
 _Read = tuple[dict[str, pa.Array], Callable[[Ints], dict[str, pa.Array]]]
 """The features, and `ViewRows.events`."""
 _REQUEST = "the request"
@@ -70,13 +70,26 @@ class _ViewLookup:
 
     def distinct_keys(self, request: _Request) -> tuple[list[Key], list[Ints]]:
         """The keys to fetch, and for each reading, which of them each request row wants: -1 if its key is null."""
-        readings = [combine([request[name] for name in reading.columns]) for reading in self._readings]
+        readings = [combine([key_values(request[name]) for name in reading.columns]) for reading in self._readings]
         distinct = dict.fromkeys(chain.from_iterable(readings))
         distinct.pop(None, None)
         if len(readings) == 1 and len(distinct) == len(readings[0]):
             return readings[0], [np.arange(len(distinct))]
         index = dict(zip((None, *distinct), count(-1)))
         return list(distinct), [np.fromiter(map(index.__getitem__, keys), np.int64, len(keys)) for keys in readings]
+
+    def numbers(self, request: _Request, held: HeldRows) -> tuple[Ints, list[Ints]]:
+        """As `distinct_keys`, but the keys' row numbers. A few repeats cost less to read again than to leave out."""
+        if len(self._readings) == 1 and len(self._readings[0].columns) == 1:
+            column = request[self._readings[0].columns[0]]
+            # A list with a null in it has become an array.
+            if isinstance(column, list) or not column.null_count:
+                rows = held.numbers(column)
+                ordered = np.sort(rows[rows != NO_ROW])
+                if 2 * np.count_nonzero(ordered[1:] == ordered[:-1]) <= len(rows):
+                    return rows, [np.arange(len(rows))]
+        distinct, wanted = self.distinct_keys(request)
+        return held.numbers(distinct), wanted
 
     def features(
         self, request: _Request, wanted: list[Ints], rows: list[bytes] | Picked, at: int | None, time: int
@@ -119,7 +132,7 @@ class _ViewLookup:
         if newest[row] > times.LATEST:
             raise damaged(self.view.name)
         if newest[row] >= at + self.view.inclusive:
-            key = ", ".join(f"{name}={request[name][row]!r}" for name in reading.columns)
+            key = ", ".join(f"{name}={key_values(request[name])[row]!r}" for name in reading.columns)
             raise InputError(
                 f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
                 f"the row for {key} already holds an event at {times.format_time(int(newest[row]))}",
@@ -152,21 +165,25 @@ class ServiceLookup:
         """`held` has, by name, the views that are to be read from replicas."""
         frame, service = frame_of(request, _REQUEST, self._request), self.service
         keys = {key.name: _key_column(key, frame.require(key.name, _REQUEST)) for key in service.keys}
+        if not held:
+            keys = {name: key_values(column) for name, column in keys.items()}
         inputs = {column.name: _input_column(column, frame) for column in service.inputs}
-        requests = [view.distinct_keys(keys) for view in self._views]
-        near = {
-            view: (held[view.view.name], distinct)
-            for view, (distinct, _) in zip(self._views, requests, strict=True)
-            if held and view.view.name in held
-        }
-        asked = [[] if view in near else distinct for view, (distinct, _) in zip(self._views, requests, strict=True)]
+        near, asked, chosen = dict[_ViewLookup, tuple[HeldRows, Ints]](), list[list[Key]](), []
+        for view in self._views:
+            if replica := held and held.get(view.view.name):
+                distinct, (numbers, wanted) = list[Key](), view.numbers(keys, replica)
+                near[view] = replica, numbers
+            else:
+                distinct, wanted = view.distinct_keys(keys)
+            asked.append(distinct)
+            chosen.append(wanted)
         rows = [] if near and len(near) == len(asked) else self._fetch(asked)
         # Read after the fetch, so that no row can have been pruned against a later clock than this one.
         clock, picked = _pick(near, at) if near else (times.now(), {})
         time = clock if at is None else at
         features: dict[str, pa.Array] = {}
         start, views = 0, []
-        for view, distinct, (_, wanted) in zip(self._views, asked, requests, strict=True):
+        for view, distinct, wanted in zip(self._views, asked, chosen, strict=True):
             its_rows = picked.get(view) or rows[start : start + len(distinct)]
             found, fetched = view.features(keys, wanted, its_rows, at, time)
             features |= found
@@ -199,16 +216,14 @@ class ServiceLookup:
         return self._generations.row_prefix(generation.id)
 
 
-def _pick(
-    near: Mapping[_ViewLookup, tuple[HeldRows, list[Key]]], at: int | None
-) -> tuple[int, dict[_ViewLookup, Picked]]:
+def _pick(near: Mapping[_ViewLookup, tuple[HeldRows, Ints]], at: int | None) -> tuple[int, dict[_ViewLookup, Picked]]:
     """The clock, and the rows as they were then."""
     with ExitStack() as locks:
         for view in sorted(near, key=lambda view: view.view.name):
             locks.enter_context(near[view][0].lock)
         clock = times.now()
         return clock, {
-            view: rows.pick(keys, view.held, clock if at is None else at) for view, (rows, keys) in near.items()
+            view: rows.pick(numbers, view.held, clock if at is None else at) for view, (rows, numbers) in near.items()
         }
 
 
@@ -227,12 +242,14 @@ def _input_column(column: Column, frame: Frame) -> pa.Array:
     return convert_strictly(column.name, raw, column.type, _place)
 
 
-def _key_column(key: Column, raw: Raw) -> list[Key]:
-    # Keys end up as Python values, so those that are clean already skip the trip through Arrow.
+def _key_column(key: Column, raw: Raw) -> KeyColumn:
+    # The store is asked with Python's values, so those that are clean already skip the trip through Arrow.
     if isinstance(raw, list):
         kinds = set(map(type, raw))
         if kinds == {int} and key.type == INT and min(raw) >= INT_MIN and max(raw) <= INT_MAX:
             return raw
-        if kinds == {str} and key.type == STRING and all(map(str.isascii, raw)):
+        if kinds == {str} and key.type == STRING and "".join(raw).isascii():
             return raw
-    return key_values(convert_strictly(key.name, raw, key.type, _place))
+    elif raw.type == arrow_type(key.type) and key.type in (INT, STRING):
+        return raw
+    return convert_strictly(key.name, raw, key.type, _place)
