@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from prometheus_client import REGISTRY
 
@@ -145,14 +146,13 @@ def test_it_follows_every_writer(kind, applied, collocating, folder, request, mo
     assert totals(near) == held_totals(near) == [0, 2]
 
 
-def test_it_never_serves_beyond_the_bound_and_recovers_with_its_store(applied, folder, monkeypatch):
+def test_it_is_not_read_without_its_feed_and_recovers_with_its_store(applied, collocating, folder):
     port, options = free_port(), ("--dir", str(folder))
     folder.mkdir()
     with redis_server(*options, port=port) as url:
         plain, redis = applied(TOTAL, url), redis_client(url)
         plain.push("events", [event("a", 1, 1)])
-        monkeypatch.setenv("FEATURECTL_COLLOCATE_SECONDS", "0.3")
-        near = FeatureStore(folder, collocate=["v"])
+        near = collocating("v")
         loads = counted("loads")
         redis.client_kill_filter(_type="normal")
         plain.push("events", [event("a", 2, 2)])
@@ -162,10 +162,9 @@ def test_it_never_serves_beyond_the_bound_and_recovers_with_its_store(applied, f
         plain.push("events", [event("b", 3, 4)])
         caught_up(near)
 
-    wait_until(lambda: near.collocated()["v"].staleness > 0.3, "the bound to pass")
+    assert str(port) in wait_until(lambda: near.collocated()["v"].problem, "the problem")
     with pytest.raises(StoreError, match=str(port)):
         totals(near)
-    assert str(port) in wait_until(lambda: near.collocated()["v"].problem, "the problem")
 
     with redis_server(*options, port=port), near:
         caught_up(near)
@@ -239,6 +238,8 @@ def test_a_view_that_does_not_fit_is_refused_at_the_start_and_dropped_later(appl
     plain = applied(TOTAL)
     with pytest.raises(NotFoundError, match="no view `w`"):
         collocating("w")
+    with pytest.raises(InputError, match="`collocate`: True names no views"):
+        FeatureStore(collocate=True)
     monkeypatch.setenv("FEATURECTL_COLLOCATE_MEMORY", "20KB")
     near = collocating("v")
     plain.push("events", [event(str(number), 1, number) for number in range(200)])
@@ -247,6 +248,21 @@ def test_a_view_that_does_not_fit_is_refused_at_the_start_and_dropped_later(appl
     assert caplog.text.count("does not fit") == 1
     with pytest.raises(InputError, match=r"(?s)`v` does not fit.*20.0KB.*collocate_memory"):
         collocating("v")
+
+
+def test_keys_may_come_in_any_form_and_repeat(applied, collocating):
+    plain, keys = applied(TOTAL), ["", "é", "a\0", "a", "unseen"]
+    plain.push("events", [event(key, 1, x) for x, key in enumerate(keys[:-1], 1)])
+    near = collocating("v")
+    assert held_totals(near, keys) == [1, 2, 3, 4, 0]
+    for asked in (keys[:2], ["a", "unseen", "a"], ["a"] * 9, [None, "a"], [None], [""], []):
+        array = pa.array(["sliced off", *asked], pa.string())[1:]
+        expected = all_of(plain._lookups.answer("s", {"k": asked}, None))
+        for form in (asked, np.array(asked, object), array, array.cast(pa.large_string()), array.dictionary_encode()):
+            found = near._lookups.answer("s", {"k": form}, None)
+            assert (all_of(found), found.keys, found.slice(1, 1).keys) == (expected, {"k": asked}, {"k": asked[1:2]})
+    with pytest.raises(InputError, match="the row for k='é' already holds"):
+        near.get_online_features("s", {"k": pa.array(["unseen", "é"])}, at(0))
 
 
 def test_a_store_that_is_dropped_stops_its_replicas(applied, folder):
@@ -259,13 +275,14 @@ def test_a_store_that_is_dropped_stops_its_replicas(applied, folder):
     assert replica.bytes == 0
 
 
-def test_keys_whose_hashes_collide_keep_their_own_rows(monkeypatch):
-    monkeypatch.setattr(numbering, "hash", len, raising=False)
-    keys, table = list(map(str, range(300))), numbering.Numbering(True)
+@pytest.mark.parametrize("multiplier", [0, 1])
+def test_keys_whose_hashes_collide_keep_their_own_rows(multiplier, monkeypatch):
+    monkeypatch.setattr(numbering, "_MULTIPLIER", multiplier)
+    keys, table = pa.array(["1\0", *map(str, range(297)), "é", "", "xx", "1\0\0"]), numbering.Numbering()
     for start in range(0, 300, 50):
-        table.add(keys[start : start + 50], np.arange(start, start + 50) + 1)
-    found = table.find([*keys, "xx", "long key"], numbering.objects([None, *keys]))
-    assert found.tolist() == [*range(1, 301), 0, 0]
+        table.add(keys[start : start + 50])
+    assert table.find(keys).tolist() == [*range(1, 301), 0, 0]
+    assert table.find(keys[299:]).tolist() == [300, 0, 0]
 
 
 def test_a_server_reports_staleness_and_is_unavailable_without_its_store(applied, folder):
@@ -284,5 +301,4 @@ def test_a_server_reports_staleness_and_is_unavailable_without_its_store(applied
             wait_until(lambda: metric("rows") == 1 and asked() and metric("lookups_total"), "a collocated lookup")
             assert "2.5" in str(asked()[1])
             redis.close()
-            wait_until(lambda: metric("staleness_seconds") > 1.1, "the bound to pass")
-            assert asked()[0] == 503
+            wait_until(lambda: metric("staleness_seconds") > 0.2 and asked()[0] == 503, "the loss to be seen")

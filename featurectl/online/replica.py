@@ -126,11 +126,10 @@ class Replica:
         if self._pid != os.getpid():
             self.start()
         load = self._load
-        if load is None or (looked_at := load.looked_at) is None or not load.is_of(origin, view):
+        if self._problem or load is None or (looked_at := load.looked_at) is None or not load.is_of(origin, view):
             return None
         if load.heard != self._replicas.bell.last():
-            if self._problem is None:
-                self._wake.set()
+            self._wake.set()
             return None
         return None if time.monotonic() - looked_at > self._replicas.settings.collocate_seconds else load.rows
 

@@ -28,6 +28,8 @@ Time = datetime | str
 class Base:
     def __init__(self, path: PathLike = ".", *, collocate: Iterable[str] = ()) -> None:
         """The views in `collocate` are loaded now, or once they are applied, and kept current in this process."""
+        if isinstance(collocate or (), bytes) or not isinstance(collocate or (), Iterable):
+            raise InputError(f"`collocate`: {collocate!r} names no views", 'give a list, such as ["items"]')
         self._project = Project(Path(path))
         self._starting = threading.Lock()
         self._started: dict[int, tuple[FeatureLog, Models]] = {}
