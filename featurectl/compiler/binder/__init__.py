@@ -50,6 +50,8 @@ def compile_project(files: Iterable[File]) -> Compiled:
                 names.bound[node.name.text] = bind(node)
         return names
 
+    outputs = 0
+
     def counted_service(node: syntax.Service) -> Service:
         """With `*`, a short text can ask for any number of outputs."""
         nonlocal outputs
@@ -59,7 +61,6 @@ def compile_project(files: Iterable[File]) -> Compiled:
             raise CompileError([Diagnostic(node.name.span, message, "use fewer features, or split the project")])
         return service
 
-    outputs = 0
     entities = bind_all(syntax.Entity, "entities", lambda node: bind_entity(node, faults))
     sources = bind_all(syntax.Source, "sources", lambda node: bind_source(node, faults))
     views = bind_all(syntax.View, "views", lambda node: bind_view(node, entities, sources, faults))
