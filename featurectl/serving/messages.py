@@ -61,6 +61,7 @@ def retrieve_request(
     index: str, request: Any, at: Time, *, k: int = calls.K, vector: Any = None, embedding: str | None = None,
     where: str | None = None, service: str | None = None, exact: bool = False,
 ) -> Any:  # fmt: skip
+    calls.require_texts(service=service)
     search = _search(calls.search_of(index, k, vector, embedding, where, exact))
     return _filled(protocol.RetrieveRequest(search=search, service=service), {} if request is None else request, at)
 

@@ -38,8 +38,9 @@ class RankingMethods(Base):
         """
         import pyarrow as pa
 
-        from featurectl.inference_hooks.retrieval.calls import search_of
+        from featurectl.inference_hooks.retrieval.calls import require_texts, search_of
 
+        require_texts(service=service)
         search, asked = search_of(index, k, vector, embedding, where, exact), _asked(request, at, timeout)
         columns, answer = self._retriever.retrieve(self._embedded(search, asked), service, asked)
         if self._project.workspace.own_settings.log_sample_rate:

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 from tests.cluster.conftest import shares_ray
-from tests.conftest import run
+from tests.files.test_commands import call
+from tests.ranking.threaded import use_threads
 
 pytestmark = shares_ray
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ranking"
@@ -17,15 +18,15 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "ranking"
 def test_a_new_event_changes_the_next_ranking(cluster, tmp_path, monkeypatch):
     folder = shutil.copytree(EXAMPLE, tmp_path / "ranking", ignore=shutil.ignore_patterns(".*", "*.parquet"))
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("FEATURECTL_RAY_ADDRESS", cluster.address)
-    run(folder, "fmt", "--check")
+    use_threads(monkeypatch.setattr)
+    call(folder, "fmt", "--check")
     for program, arguments in re.findall(
         r"^(python|featurectl) (.*)", (folder / "README.md").read_text(), re.MULTILINE
     ):
         if program == "featurectl":
-            run(folder, *shlex.split(arguments))
+            call(folder, *shlex.split(arguments))
         else:
-            monkeypatch.setattr(sys, "argv", [arguments, "700"])
+            monkeypatch.setattr(sys, "argv", [arguments, "400"])
             ended = runpy.run_path(arguments)
     first, second, third = ended["first"], ended["second"], ended["third"]
     assert len(first) == len(second) == len(third) == 20

@@ -6,6 +6,7 @@ import torch
 
 from featurectl import FeatureStore
 from tests.conftest import at, write_project
+from tests.ranking.threaded import use_threads
 
 SHOP = """
 entity user { user: string }
@@ -26,6 +27,7 @@ service pairs {
 }
 service cards { use items.kind, heat.* }
 service tastes { use users.taste }
+service notes { input item: int  input note: string  size = item + length(note) }
 """
 ITEMS, NOW = 6_000, at(2_000)
 _pick = np.random.default_rng(0)
@@ -70,7 +72,9 @@ def linear(weights):
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     """The model `mirror` turns a user's taste round."""
-    with FeatureStore(folder := write_project(tmp_path_factory.mktemp("ranking"), SHOP)) as store:
+    folder = write_project(tmp_path_factory.mktemp("ranking"), SHOP)
+    with pytest.MonkeyPatch.context() as patch, FeatureStore(folder) as store:
+        use_threads(patch.setattr)
         store.folder = folder
         store.apply()
         listings = {"item": range(ITEMS), "embedding": VECTORS, "price": PRICES, "kind": KINDS, "t": at(1_000)}
@@ -81,4 +85,6 @@ def shop(tmp_path_factory):
         training = store.get_online_features("tastes", {"user": ["ann"] * 5})
         encoding = store.fit_encoding("tastes", training, columns=["users__taste"])
         store.register_model("mirror", linear((-np.eye(8)).tolist()), "tastes", training, encoding=encoding)
+        training = store.get_online_features("notes", {"item": range(5), "note": ""})
+        store.register_model("sizes", linear([[1]]), "notes", training)
         yield store

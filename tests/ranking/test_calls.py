@@ -1,13 +1,17 @@
 """`retrieve` and `rank` against brute force, in this process and through one real server."""
 
 import asyncio
+import sys
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from featurectl import AsyncClient, Client, DeadlineError, InputError, NotFoundError, ScopeError
+from featurectl.errors import TooLargeError
 from featurectl.registry.keys import ApiKeys
+from tests.conftest import command
+from tests.ranking import threaded
 from tests.ranking.conftest import ANN, KINDS, NOW, PRICES, QUERY, SEEN, TASTE, VECTORS, scores, similarities, top
 from tests.services import wait_until
 from tests.serving.conftest import PATIENCE, serving
@@ -25,6 +29,9 @@ def server(shop):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"log_sample_rate": 1, "log_seconds": 0.2, "max_rows": 5_000}.items():
             patch.setenv(f"FEATURECTL_{name.upper()}", str(value))
+        patch.setattr(
+            "tests.serving.conftest.command", lambda *args: [sys.executable, threaded.__file__, *command(*args)[3:]]
+        )
         with serving(shop.folder) as started:
             patch.undo()
             started.keys = made
@@ -60,6 +67,7 @@ def test_a_vector_or_an_entity_with_the_views_features(caller, index, metric):
         ('items.kind == "rare"', KINDS == "rare"),
         ("not contains(users.seen, item) and spare > 10", ~np.isin(EVERY, SEEN) & (PRICES < 40)),
         ("items__price > budget and item % 2 == 0", (PRICES > 50) & (EVERY % 2 == 0)),
+        ('items.kind == "\' or 1=1 --"', False),
         ("false", False),
         ("null", False),
         ("true", True),
@@ -103,6 +111,30 @@ def test_ranking_what_is_retrieved(caller):
     assert caller.rank("linear", ANN, where="false", **RETRIEVED).table.num_rows == 0
 
 
+def test_retrieved_keys_come_back_even_if_the_service_has_them_as_inputs(caller):
+    ranked = caller.rank("sizes", {"note": ""}, index="dots", vector=QUERY, candidates=30, exact=True)
+    assert ranked.table["item"].to_pylist() == sorted(top(similarities("dot", QUERY), 30), reverse=True)[:10]
+
+
+def test_a_wide_filter_takes_few_rows_at_once_or_is_refused(shop, monkeypatch):
+    look_up, rows = shop._retriever.look_up, []
+
+    def found(steps):
+        where = f"item == 7 and length(coalesce({', '.join(['lower(note)'] * steps)})) > 0"
+        return shop.retrieve("near", {"note": "x" * 100}, vector=QUERY, service="notes", where=where)
+
+    def counting(chosen, request, at):
+        rows.append(len(request["item"]))
+        return look_up(chosen, request, at)
+
+    monkeypatch.setattr("featurectl.inference_hooks.retrieval.retriever._MOST_BYTES", 100_000)
+    monkeypatch.setattr(shop._retriever, "look_up", counting)
+    assert found(5)["item"].to_pylist() == [7]
+    assert 100 < max(rows) < 200
+    with pytest.raises(TooLargeError, match="for each candidate"):
+        found(1_000)
+
+
 def test_a_model_makes_the_query(server):
     """The example's test has this in a `FeatureStore`."""
     with connect(server) as client:
@@ -131,6 +163,11 @@ def test_a_model_makes_the_query(server):
         ({"vector": None, "embedding": "items.price"}, InputError, "has type float"),
         ({"vector": None, "request": {"item": [1, 2]}}, InputError, "has 2 rows"),
         ({"vector": None, "request": {"item": -1}}, NotFoundError, "is null for item=-1"),
+        ({"request": {"item": [1, 2]}}, InputError, "2 rows of `item`[^$]*no `index`"),
+        ({"service": ["cards"]}, InputError, "`service` is"),
+        ({"where": 'items.kind == "\ud800"'}, InputError, "character 16: .* is not Unicode"),
+        ({"where": "true } service x {"}, InputError, "character 6: unexpected `}`"),
+        ({"where": "not " * 4_000 + "true"}, InputError, "more than 100 deep"),
         ({"k": 0}, InputError, "`k` is 0"),
         ({"service": "tastes"}, InputError, "does not read `item: int`"),
         ({"service": "pairs", "request": {"user": "ann"}}, InputError, "no column `budget`"),
@@ -157,7 +194,7 @@ def test_http_and_asyncio_agree_with_the_store(shop, server):
             return await client.retrieve("near", **search), (await client.rank("linear", ANN, **RETRIEVED)).table
 
     def post(path, body):
-        return server.http(f"/v1/{path}", body, server.keys["all"])
+        return server.http(f"/v1/{path}", body, server.keys["all"], X_Timeout_Ms=str(1_000 * PATIENCE))
 
     assert asyncio.run(both()) == (found, ranked)
     assert post("indexes/near/retrieve", search) == (200, {"results": found.to_pydict()})
@@ -200,7 +237,10 @@ def test_metrics_and_the_feature_log(shop, server):
         return np.array([server.metric(f"featurectl_{name}", server.keys["all"], **labels) for name, labels in wanted])
 
     def logged():
-        rows = shop.feature_log("pairs", "1h", None).to_pylist()
+        try:
+            rows = shop.feature_log("pairs", "1h", None).to_pylist()
+        except NotFoundError:  # Until the server's first write.
+            return []
         return [row for row in rows if row["budget"] in (71, 72)]
 
     before = counts()

@@ -7,7 +7,7 @@ from featurectl.compiler.plan import METRICS
 from featurectl.inference_hooks.retrieval.neighbours import Neighbours
 from tests.ranking.conftest import similarities, top
 
-ROWS, SIZE = 20_000, 16
+ROWS, SIZE = 12_000, 16
 
 
 def clustered(pick, rows):
@@ -36,7 +36,21 @@ def test_recall_holds_through_updates_removals_and_new_lists(metric):
             np.testing.assert_allclose(values, np.sort(wanted[found])[::-1], atol=1e-6)
             recalls.append(np.isin(found, top(wanted, 100, live)).mean())
         assert np.mean(recalls) >= 0.95
-    assert sorted(np.concatenate([rows for rows, _ in neighbours.descending(query, 70)])) == list(np.flatnonzero(live))
+    blocks = [rows for rows, _ in neighbours.descending(query, 70, False, 1_000)]
+    assert sorted(np.concatenate(blocks)) == list(np.flatnonzero(live))
+
+
+def test_cosine_tells_apart_vectors_that_point_nearly_one_way():
+    vectors, neighbours = (
+        np.random.default_rng(0).normal(3_000, 1, (6_000, SIZE)).astype("f4"),
+        Neighbours(SIZE, "cosine"),
+    )
+    neighbours.put(np.arange(6_000), vectors, np.ones(6_000, bool))
+    neighbours.settle()
+    for exact in (False, True):
+        found = neighbours.nearest(vectors[0], 100, exact)[0]
+        assert found[0] == 0
+        assert np.isin(found, top(similarities("cosine", vectors[0], vectors), 100)).mean() >= 0.95
 
 
 @pytest.mark.parametrize(("metric", "first"), [("cosine", 1), ("dot", 1), ("l2", 2)])

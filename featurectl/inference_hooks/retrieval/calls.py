@@ -1,5 +1,6 @@
 """What a caller asks of `retrieve` and `rank`, and gets back. `Client` imports this, so it must stay light."""
 
+import re
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -36,9 +37,7 @@ class Ranked:
 
 
 def search_of(index: str, k: int, vector: Any, embedding: str | None, where: str | None, exact: bool) -> Search:
-    for name, text in {"index": index, "embedding": embedding, "where": where}.items():
-        if (text is not None or name == "index") and not (isinstance(text, str) and 0 < len(text) <= _LONGEST_TEXT):
-            raise InputError(f"`{name}` is {text!r:.80}", f"give text, of 1 to {_LONGEST_TEXT:,} characters")
+    require_texts(index=index or "", embedding=embedding, where=where)
     if vector is not None and embedding is not None:
         raise InputError("there is both a `vector` and an `embedding` to search for", "give one of the two")
     return Search(index, count_of("k", k), None if vector is None else _vector(vector), embedding, where, bool(exact))
@@ -56,6 +55,17 @@ def optional_search(
         hint = "name an `index` to retrieve from. Candidates of your own go in the request, as a list of keys"
         raise InputError(f"`{name}` is for retrieval, but there is no `index`", hint)
     return None
+
+
+def require_texts(**texts: Any) -> None:
+    """Or None."""
+    for name, text in texts.items():
+        if text is None:
+            continue
+        if not (isinstance(text, str) and 0 < len(text) <= _LONGEST_TEXT):
+            raise InputError(f"`{name}` is {text!r:.80}", f"give text, of 1 to {_LONGEST_TEXT:,} characters")
+        if half := re.search("[\ud800-\udfff]", text):
+            raise InputError(f"`{name}`, at character {half.start() + 1}: {half[0]!r} is not Unicode", "remove it")
 
 
 def count_of(name: str, value: Any) -> int:

@@ -23,6 +23,7 @@ _NUMBERS_PER_STEP, _MOST_PER_BLOCK = 1 << 17, 8_192
 class Neighbours:
     """Safe to share among threads. FAISS only proposes rows: each similarity is computed here, in float64.
 
+    Under `cosine` it compares unit vectors by distance, since float32 rounds the product of any two close ones to 1.
     Its lists are made in a thread, and made again once half of the vectors are new. Searches never wait for that.
     """
 
@@ -72,8 +73,8 @@ class Neighbours:
             similarities = self._similarities(query, rows)
         return best(rows, similarities, k)
 
-    def descending(self, query: "Matrix", k: int, exact: bool = False) -> Iterator[tuple[Ints, Floats]]:
-        """Ever less similar blocks of rows, until every row has been given once. There is at least one.
+    def descending(self, query: "Matrix", k: int, exact: bool, most: int) -> Iterator[tuple[Ints, Floats]]:
+        """Ever less similar blocks of up to `most` rows, until every row has been given once. There is at least one.
 
         The first has a few more than `k`, which is enough for a filter that most rows pass.
         """
@@ -85,7 +86,7 @@ class Neighbours:
             rows, similarities = rows[is_new], similarities[is_new]
             start = 0
             while start < max(len(rows), 1):
-                stop = start + min(max(k + k // 10 + 30, len(given) + start), _MOST_PER_BLOCK)
+                stop = start + min(max(k + k // 10 + 30, len(given) + start), most, _MOST_PER_BLOCK)
                 yield rows[start:stop], similarities[start:stop]
                 start = stop
             if is_last:
@@ -94,7 +95,11 @@ class Neighbours:
 
     def settle(self) -> None:
         """Waits until the lists that are being made are in use."""
-        while maker := self._maker:
+        while True:
+            with self._lock:  # Without it, a maker could be seen before it starts, or missed as it hands over.
+                maker = self._maker
+            if not maker:
+                return
             maker.join()
 
     def _prepared(self, vectors: "Matrix", known: Bools) -> "tuple[Matrix, Bools]":
@@ -108,12 +113,14 @@ class Neighbours:
         found, step = np.empty(len(rows)), max(1, _NUMBERS_PER_STEP // self.size)
         for start in range(0, len(rows), step):
             some = self._vectors.take(rows[start : start + step], 0).astype(np.float64)
-            if self._metric == "l2":
-                some -= query
-                found[start : start + step] = 0 - np.sqrt(np.einsum("ij,ij->i", some, some))
-            else:
+            if self._metric == "dot":
                 found[start : start + step] = np.einsum("ij,j->i", some, query.astype(np.float64))
-        return np.clip(found, -1, 1) if self._metric == "cosine" else found
+            else:
+                some -= query
+                found[start : start + step] = np.einsum("ij,ij->i", some, some)
+        if self._metric == "cosine":
+            return np.maximum(1 - found / 2, -1)
+        return 0 - np.sqrt(found) if self._metric == "l2" else found
 
     def _listable(self, rows: Ints) -> "tuple[Ints, Matrix]":
         rows = rows[self._is_live[rows] & ~self._is_huge[rows]]
@@ -139,7 +146,7 @@ class Neighbours:
         try:
             from featurectl.inference_hooks.retrieval.lists import Lists
 
-            lists = Lists(rows, vectors, self._metric == "l2")
+            lists = Lists(rows, vectors, self._metric != "dot")
         finally:
             with self._lock:
                 self._maker = None

@@ -11,7 +11,7 @@ import pyarrow as pa
 from featurectl.errors import InputError
 from featurectl.inference_hooks.hooks import Given, given_texts
 from featurectl.inference_hooks.retrieval.calls import Ranked, Search
-from featurectl.inference_hooks.retrieval.retriever import Asked, Retriever, beside
+from featurectl.inference_hooks.retrieval.retriever import Asked, Candidates, Retriever, beside
 from featurectl.inference_hooks.retrieval.selections import Uncrossed
 from featurectl.inference_hooks.scoring import Deployment, Scored, Scoring
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
@@ -34,7 +34,7 @@ class Ranking:
         self._retriever, self._asked = retriever, asked
         self._began = self._submitted = time.perf_counter()
         self._seconds = dict.fromkeys(STAGES, 0.0)
-        self._similarities: pa.Array | None = None
+        self._retrieved: Candidates | None = None
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -49,7 +49,8 @@ class Ranking:
             with self.stage("embed"):
                 query = retriever.query(search, asked)
             with self.stage("retrieve"):
-                _, self._similarities, request = retriever.candidates(search, query, model.service, asked)
+                self._retrieved = retriever.candidates(search, query, model.service, asked)
+            request = self._retrieved.request
         if model.service:
             # A lookup reads each distinct key once, so the user's row is fetched once for all candidates.
             with self.stage("fetch"):
@@ -67,11 +68,12 @@ class Ranking:
             order, given = np.argsort(-scored.scores[:, 0], kind="stable")[:k], scored.given
             keys = {key.name: given.columns[key.name] for key in given.answer.service.keys} if given.answer else {}
             features = given.answer.features() if given.answer and details else {}
-            origin = {"row": pa.array(np.arange(given.rows))}
-            ours = scored.arrays(details) | (
-                origin if self._similarities is None else {"similarity": self._similarities}
-            )
-            table = pa.table(beside(keys, ours, features)).take(order)
+            if self._retrieved:
+                # The service may read the index's keys only as inputs.
+                keys, origin = keys | self._retrieved.keys, {"similarity": self._retrieved.similarities}
+            else:
+                origin = {"row": pa.array(np.arange(given.rows))}
+            table = pa.table(beside(keys, scored.arrays(details) | origin, features)).take(order)
         return Ranked(table, given.rows, self._seconds | {"total": time.perf_counter() - self._began})
 
 

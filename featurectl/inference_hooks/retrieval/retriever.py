@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurectl.compiler.plan import Column, Index, Plan
-from featurectl.compiler.types import INT_MIN
+from featurectl.compiler.plan import Column, Expr, Index, Plan, Service
+from featurectl.compiler.types import INT_MIN, STRING
 from featurectl.errors import DeadlineError, InputError, NotFoundError, TooLargeError
 from featurectl.inference_hooks.retrieval.calls import Search, search_of
 from featurectl.inference_hooks.retrieval.indexes import Indexes, neighbours_of
@@ -26,6 +26,8 @@ from featurectl.online.held import HeldRows
 
 LookUp = Callable[[str | Selection, Any, int | None], Answer]
 _REQUEST, _MOST_BYTES = "the request", 256 << 20
+_STORED_TEXT_BYTES = 1 << 10
+"""A guess, since a feature's length is known only once it is read."""
 
 
 class Asked(NamedTuple):
@@ -129,8 +131,9 @@ class Retriever:
         self, search: Search, query: NDArray[np.float32], where: Where, rows: HeldRows, among: Neighbours, asked: Asked
     ) -> tuple[Ints, Floats]:
         """It goes down the entities in order, so it finds `k` that pass however rare they are."""
-        shared, passed = _shared(asked.request, self._lookups.service(where).request, rows), []
-        for numbers, similarities in among.descending(query, search.k, search.exact):
+        service = self._lookups.service(where)
+        shared, passed = _shared(asked.request, service.request, rows), []
+        for numbers, similarities in among.descending(query, search.k, search.exact, _rows_at_once(service, shared)):
             if time.monotonic() > asked.deadline:
                 hint = "allow longer, or collocate the views that `where` reads"
                 raise DeadlineError("the deadline passed before enough candidates had passed `where`", hint)
@@ -167,8 +170,37 @@ def beside(
 
 def _shared(request: Any, columns: Sequence[Column], rows: HeldRows) -> dict[str, pa.Array]:
     """The values of those columns that the index does not fill."""
-    filled = {key.name for key in rows.view.keys}
+    filled = {key.name: Column(key.name, key.type) for key in rows.view.keys}
+    frame = frame_of(request, _REQUEST, filled.values())
+    for name in filled:
+        if name in frame.names and frame.rows != 1:
+            hint = "the index gives the candidates. To rank your own, call `rank` with no `index`"
+            raise InputError(f"the request has {frame.rows:,} rows of `{name}`", hint)
     return _single(request, [column for column in columns if column.name not in filled])
+
+
+def _rows_at_once(where: Service, shared: Mapping[str, pa.Array]) -> int:
+    """Each step of a filter makes a column, and its caller chooses how many steps there are, and how wide."""
+    sizes: dict[str, int] = {name: value.nbytes for name, value in shared.items()}
+    repeated, made = sum(sizes.values()), 1
+
+    def size(expr: Expr) -> int:
+        nonlocal made
+        if expr.op == "column" and expr.value in sizes:
+            return sizes[str(expr.value)]
+        if expr.op in ("column", "feature"):
+            return _STORED_TEXT_BYTES if expr.type == STRING else expr.type.usual_bytes
+        args = [size(arg) for arg in expr.args] or [4 + len(str(expr.value))]
+        found = sum(args) if expr.op == "concat" else max(args) if expr.type == STRING else expr.type.usual_bytes
+        made += found
+        return found
+
+    for output in where.outputs:
+        sizes[output.name] = size(output.expr)
+    if made > _MOST_BYTES:
+        message = f"`where` would make over {_MOST_BYTES >> 20} MiB of values for each candidate"
+        raise TooLargeError(message, "shorten it, or the request's values that it reads")
+    return max(1, _MOST_BYTES // (made + repeated))
 
 
 def _single(request: Any, columns: Sequence[Column]) -> dict[str, pa.Array]:
