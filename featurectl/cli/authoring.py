@@ -23,16 +23,17 @@ def check(as_json: Json = False) -> None:
         raise typer.Exit(1) from None
     plan = compiled.plan
     if as_json:
-        kinds = ("entities", "sources", "views", "services")
+        kinds = ("entities", "sources", "views", "services", "indexes")
         names = {kind: [item.name for item in getattr(plan, kind)] for kind in kinds}
         return print_json({"ok": True, "errors": [], "warnings": list(map(_record, compiled.warnings)), **names})
     for warning in compiled.warnings:
         note(f"{warning.render('warning')}\n")
     features = sum(len(view.features) for view in plan.views)
+    indexes = f", {counted(len(plan.indexes), 'index', 'indexes')}" if plan.indexes else ""
     return print(
         f"ok: {counted(len(plan.entities), 'entity', 'entities')}, {counted(len(plan.sources), 'source')}, "
         f"{counted(len(plan.views), 'view')} with {counted(features, 'feature')}, "
-        f"{counted(len(plan.services), 'service')}"
+        f"{counted(len(plan.services), 'service')}{indexes}"
     )
 
 

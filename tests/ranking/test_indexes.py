@@ -9,22 +9,25 @@ from featurectl import FeatureStore, InputError, NotFoundError
 from featurectl.compiler import times
 from featurectl.dsl.diagnostics import File
 from featurectl.dsl.formatter import format_files
-from tests.conftest import run, write_project
+from featurectl.ui.overview import Overview
+from featurectl.ui.pages import render
+from tests.conftest import write_project
+from tests.files.test_commands import call
 from tests.services import wait_until
 
 VIEW = """
 entity place { on: string  index: int }
 source s { on: string  index: int  e: vector(2)  t: timestamp @time }
-view v from s by place { e = last(e) over 1h }
+view v from s by place { e = last(e) over 60h }
 """
 INDEX = 'index v2 on v.e {\n  @owner("search")\n  metric = l2\n}\n'
 
 
-def event(name, vector, minutes_ago=0):
-    return {"on": name, "index": len(name), "e": vector, "t": datetime.now(UTC) - timedelta(minutes=minutes_ago)}
+def event(name, vector, hours_ago=0):
+    return {"on": name, "index": len(name), "e": vector, "t": datetime.now(UTC) - timedelta(hours=hours_ago)}
 
 
-def test_plan_explain_and_fmt(applied, folder):
+def test_plan_explain_check_the_page_and_fmt(applied, folder):
     store = applied(VIEW)
     write_project(folder, VIEW + INDEX)
     [change] = store.plan().changes
@@ -33,9 +36,14 @@ def test_plan_explain_and_fmt(applied, folder):
     assert store.plan().plan.views == store.plan().base.plan.views
     store.apply()
     assert FeatureStore(folder).plan().changes == ()
-    explained = json.loads(run(folder, "explain", "v2", "--json").stdout)
+    explained = json.loads(call(folder, "explain", "v2", "--json").stdout)
     assert (explained["search"]["metric"], explained["views"][0]["name"]) == ("l2", "v")
-    assert "vectors of 2 numbers" in run(folder, "explain", "v2").stdout
+    assert "vectors of 2 numbers" in call(folder, "explain", "v2").stdout
+    assert call(folder, "check").stdout.endswith("0 services, 1 index\n")
+    assert json.loads(call(folder, "check", "--json").stdout)["indexes"] == ["v2"]
+    page = render("project.html", **Overview(store._project)({}))
+    for part in ("<title>v → v2</title>", 'href="#index-v2"', 'id="index-v2"', "services and indexes"):
+        assert part in page
     assert format_files([File("f", 'index   v2\non v . e{@owner("search") metric=l2}')]) == [INDEX]
 
 
@@ -56,16 +64,16 @@ def test_it_follows_writers_time_plans_and_erasure(applied, folder, redis_url, m
         reader.push("s", [event("far", [2, 0], 2), event("", None, 2)])
         assert found() == ["old", "far"]
 
-        assert found(at=datetime.now(UTC) + timedelta(minutes=20)) == ["far"]
+        assert found(at=datetime.now(UTC) + timedelta(hours=20)) == ["far"]
         with pytest.raises(InputError, match="already holds an event"):
-            found(at=datetime.now(UTC) - timedelta(minutes=3))
+            found(at=datetime.now(UTC) - timedelta(hours=3))
         with monkeypatch.context() as patch:
-            patch.setattr(times, "now", lambda now=times.now: now() + 20 * 60 * times.SECOND)
+            patch.setattr(times, "now", lambda now=times.now: now() + 20 * times.HOUR)
             assert found() == ["far"]
             with pytest.raises(NotFoundError, match="`v.e` is null for on='old', index=3"):
                 reader.retrieve("v2", {"on": "old", "index": 3})
 
-        applied(VIEW.replace(" over 1h", "") + INDEX.replace("l2", "dot"))
+        applied(VIEW.replace(" over 60h", "") + INDEX.replace("l2", "dot"))
         assert found() == ["far", "old"]
         writer.erase("place", {"on": "far", "index": 3})
         wait_until(lambda: found() == ["old"], "the erasure")
