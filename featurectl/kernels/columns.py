@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from featurectl.compiler.types import BOOL, Type
@@ -100,13 +101,17 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     if not type_.is_blob:
         return pa.Array.from_buffers(arrow_type(type_), len(slots), [bitmap(known), pa.py_buffer(slots)])
     slots = slots * known
-    lengths, data = slots & MAX_BLOB, referred(slots, heap)
+    lengths = slots & MAX_BLOB
     if not type_.size:
         offsets = np.concatenate(([0], np.cumsum(lengths)))
-        buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(data.copy())]
+        buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(referred(slots, heap).copy())]
         return pa.Array.from_buffers(pa.large_binary(), len(slots), buffers).cast(arrow_type(type_))
-    matrix = np.zeros((len(slots), type_.size), np.float32)
-    matrix[known] = data.view(np.float32).reshape(-1, type_.size)
+    if (lengths != known * 4 * type_.size).any():
+        raise ValueError("a vector has the wrong size")
+    if not known.any():
+        return vectors_from(np.zeros((len(slots), type_.size), np.float32), known)
+    matrix = sliding_window_view(heap, 4 * type_.size)[slots >> LENGTH_BITS].view(np.float32)
+    matrix[~known] = 0
     return vectors_from(matrix, known)
 
 
