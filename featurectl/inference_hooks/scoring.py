@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurectl.errors import ConflictError, NotFoundError
+from featurectl.errors import ConflictError, InputError, NotFoundError
 from featurectl.inference_hooks.backlog import too_late
 from featurectl.inference_hooks.batch import Batch, Scores
 from featurectl.inference_hooks.hooks import Given, Hook
@@ -109,6 +110,8 @@ class Deployment:
 
 
 def deadline_in(seconds: float | None) -> float:
+    if not isinstance(seconds, Real | None):
+        raise InputError(f"`timeout` is {seconds!r:.80}", "give a number of seconds")
     return time.monotonic() + (float("inf") if seconds is None else seconds)
 
 
