@@ -4,6 +4,7 @@ import json
 import math
 import resource
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -70,7 +71,7 @@ CASES = {
     ),
     "concat": (applied(lambda store, _: store.get_online_features("long", {"a0": "ab"}), DOUBLING), "`concat` would"),
     "a pushed string": (applied(lambda store, _: store.push("events", [event("a", 1, id="a" * HUGE)])), "16,777,215"),
-    "a key in a file": (applied(ingest), "16"),
+    "a key in a file": (applied(ingest), "16,777,215"),
     "a key in a request": (applied(lambda store, _: store.get_online_features("s", {"k": "a" * HUGE})), "16,777,215"),
     "a large message": (message(lambda: b'{"t": 1, "more": "%s"}' % (b"a" * HUGE)), "over 16,000,000 bytes"),
     "a nested message": (message(lambda: b'{"t": 1, "a": ' + b'{"a":' * 200_000), "not JSON"),
@@ -93,10 +94,10 @@ def test_it_is_refused(name, folder):
     child = FORKS.Process(target=capped, args=(name, folder, sent))
     child.start()
     sent.close()
-    watched = psutil.Process(child.pid)
     try:
         while not received.poll(0.02):
-            assert watched.memory_info().rss < 2 * MEMORY
+            with suppress(psutil.NoSuchProcess):
+                assert psutil.Process(child.pid).memory_info().rss < 2 * MEMORY
         text, grown = received.recv()
     finally:
         child.kill()

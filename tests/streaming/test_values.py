@@ -96,6 +96,13 @@ def test_a_collocated_store_follows_the_topic(live, monkeypatch):
         assert served(near, keys, at(3)) == served(live.store, keys, at(3))
 
 
+def test_keys_stay_text(live):
+    keys = ["'); DROP TABLE tiles; --", '"\r\nFLUSHALL\r\n', "../../x\0", "*{a}#0:", "$generation\\"]
+    live.send(*(message(key, 1, x) for x, key in enumerate(keys, 1)))
+    eventually(lambda: [total(live, key) for key in keys], [1, 2, 3, 4, 5])
+    eventually(lambda: [trained(live, key)[0] for key in keys], [1, 2, 3, 4, 5])
+
+
 def test_a_poison_message_is_rejected_and_the_stream_goes_on(live):
     offset = live.kafka.ends(live.topic)[1] + 1
     live.send(message("poison", 1, 2), {"k": "poison", "t": "soon", "x": 9}, message("poison", 3, 4), partition=1)
