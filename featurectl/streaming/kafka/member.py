@@ -78,7 +78,7 @@ class Member:
     def commit(self, producer: Any, offsets: Mapping[Place, int]) -> None:
         """Commits the producer's transaction, and these offsets with it.
 
-        While the group's coordinator is away, librdkafka can ignore its timeout and wait for good (its issue 5456).
+        While the group's coordinator is away, librdkafka can ignore its timeout and wait for good.
         So a thread makes that call, and is left behind once the broker will have aborted the transaction.
         """
         added: Future[None] = Future()
