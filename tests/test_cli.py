@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[1]
 def follow(folder, output):
     """Runs the commands that `output` suggests, and returns what each printed."""
     steps = [shlex.split(line, comments=True) for line in output.partition("Try next:")[2].splitlines()]
-    return [run(folder, *step[1:], cold=True).stdout for step in steps if step[:1] == ["featurectl"]]
+    *earlier, last = [step[1:] for step in steps if step[:1] == ["featurectl"]]
+    return [*(run(folder, *step).stdout for step in earlier), run(folder, *last, cold=True).stdout]
 
 
 def as_json(folder, *args, code=0):

@@ -42,8 +42,8 @@ def stored_keys(folder, url):
         return online.execute("SELECT count(*) FROM online_rows").fetchone()[0]
 
 
-# `ingest` and `compact` do not touch the online store, and `apply` builds its rows as `rebuild` does.
-ON_REDIS = ("push", "materialize", "rebuild")
+# `ingest` and `compact` do not touch the online store, and `apply` and `push` write to it as these two do.
+ON_REDIS = ("rebuild", "materialize")
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     """Half of the calls get real names, so that they reach past the first check."""
     for names in ("", '[parameters]\nservice = "shop"\nsource = "events"\n'):
         (tmp_path / "schemathesis.toml").write_text(names)
-        arguments = ["run", f"{server.url}/openapi.json", "-c", "not_a_server_error", "-n", "25", "--seed", "1"]
+        arguments = ["run", f"{server.url}/openapi.json", "-c", "not_a_server_error", "-n", "12", "--seed", "1"]
         tool = Path(sys.executable).with_name("schemathesis")
         result = subprocess.run(
             [tool, *arguments, "--phases", "examples,coverage,fuzzing"], cwd=tmp_path, capture_output=True

@@ -194,4 +194,4 @@ def test_a_file_and_a_topic_agree_with_the_oracle_on_rocksdb(streaming):
         f"by_both__f{n}" for n, f in enumerate(scenario.features["by_both"]) if f.aggregate.startswith("approx")
     ]
     assert online.select(sketches) == offline.select(sketches)
-    check_online(scenario, live.store, events, [newest + 1] * 3 + [newest + oracle.micros(w) for w in ("20h", "40d")])
+    check_online(scenario, live.store, events, [newest + 1, *(newest + oracle.micros(w) for w in ("20h", "40d"))])
