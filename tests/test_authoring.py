@@ -17,7 +17,8 @@ from featurectl.compiler.binder import compile_files, compile_project
 from featurectl.demo.starter import write_starter
 from featurectl.dsl.diagnostics import File
 from featurectl.dsl.formatter import format_files
-from featurectl.dsl.parser import RESERVED, with_positions
+from featurectl.dsl.grammar import RESERVED
+from featurectl.dsl.parser import with_positions
 from tests.conftest import definitions, run, write_project
 from tests.scenarios import Scenario
 

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from featurectl import CompileError
+from featurectl import CompileError, InputError
 from featurectl.compiler.binder import compile_files
+from featurectl.compiler.binder.filters import bind_filter
 from featurectl.dsl.diagnostics import File
 
 CASES = sorted((Path(__file__).parent / "diagnostics").glob("*.feat"))
@@ -51,3 +52,22 @@ def test_any_damage_gives_errors_with_a_place_and_a_hint(edits):
 @pytest.mark.parametrize("expression", ["1" + " + 1" * 5_000, "-" * 5_000 + "x", "abs(" * 5_000 + "1" + ")" * 5_000])
 def test_deep_nesting_is_refused(expression):
     assert "nested more than" in errors_of(f"service s {{ input x: int  y = {expression} }}")[0].message
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("(" * 5_000 + "x > 1" + ")" * 5_000, "201: these brackets are nested more than 200 deep"),
+        ("x > " + "?" * 5_000, "5: unexpected character"),
+        (f"x in ({', '.join(f'y{n}' for n in range(200))})", "7: unknown name `y0`"),
+        ("x >", "4: the expression is not finished"),
+        ("", "1: the expression is not finished"),
+        ("x = 1", "3: unexpected `=`"),
+        (r'x == "\q"', "6: this string has an escape"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_filter_gives_one_error_with_its_place(text, message):
+    plan = compile_files([File("f.feat", "service s { input x: int  z = x }")])
+    with pytest.raises(InputError, match=f"`where`, at character {message}"):
+        bind_filter(plan, text, plan.service("s"))

@@ -9,7 +9,7 @@ from featurectl.compiler.functions import INFIX
 from featurectl.compiler.plan import About, Declaration, Entity, Expr, Feature, Index, Service, Source, View
 from featurectl.compiler.times import format_duration, format_time
 from featurectl.compiler.types import TIMESTAMP
-from featurectl.dsl.parser import RESERVED
+from featurectl.dsl.grammar import RESERVED
 
 
 def quote_name(name: str) -> str:

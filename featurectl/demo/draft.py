@@ -17,7 +17,7 @@ from featurectl.demo.profile import Profile, Profiled, profile
 from featurectl.demo.starter import check_free, write_project
 from featurectl.dsl.diagnostics import File
 from featurectl.dsl.formatter import format_files
-from featurectl.dsl.parser import RESERVED
+from featurectl.dsl.grammar import RESERVED
 from featurectl.errors import InputError
 from featurectl.offline.readers import open_reader
 from featurectl.offline.readers.base import Reader

@@ -11,7 +11,8 @@ from itertools import groupby, pairwise
 from lark import Token, Tree
 
 from featurectl.dsl.diagnostics import CompileError, File
-from featurectl.dsl.parser import CLOSERS, OPENERS, RESERVED, parse, with_positions
+from featurectl.dsl.grammar import CLOSERS, OPENERS, RESERVED
+from featurectl.dsl.parser import parse, with_positions
 
 _VALUES = ("null", "true", "false")
 

@@ -13,7 +13,7 @@ from featurectl.compiler.times import EARLIEST, LATEST, to_micros
 from featurectl.compiler.types import BOOL, FLOAT, INT, INT_MAX, INT_MIN, NULL, STRING, TIMESTAMP, Family, Type
 from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import Fault
-from featurectl.dsl.parser import RESERVED
+from featurectl.dsl.grammar import RESERVED
 from featurectl.errors import suggest
 
 MAX_DEPTH = 100

@@ -7,7 +7,7 @@ from featurectl.compiler.binder.scope import Faults
 from featurectl.compiler.meaning import columns_of
 from featurectl.compiler.plan import Column, Expr, Lookup, Output, Plan, Service
 from featurectl.dsl import syntax
-from featurectl.dsl.diagnostics import Fault, File
+from featurectl.dsl.diagnostics import CompileError, Fault, File
 from featurectl.dsl.parser import parse_expression
 from featurectl.errors import InputError, suggest
 
@@ -23,9 +23,13 @@ class Filter:
 def bind_filter(plan: Plan, text: str, beside: Service) -> Filter:
     """It may read any feature, and the columns and aliases of the service `beside`."""
     faults, scope = Faults([]), _Scope(plan, beside)
-    with faults:
-        return scope.filter(ExpressionBinder(scope.resolve, True, faults).condition(parse_expression(File("", text))))
-    first = faults.diagnostics[0]
+    try:
+        with faults:
+            node = parse_expression(File("", text))
+            return scope.filter(ExpressionBinder(scope.resolve, True, faults).condition(node))
+        first = faults.diagnostics[0]
+    except CompileError as error:
+        first = error.diagnostics[0]
     raise InputError(f"`where`, at character {first.span.start + 1}: {first.message}", first.hint)
 
 

@@ -1,0 +1,37 @@
+"""Loads `grammar.lark`, and names the words and marks that have a part of their own in it."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import resources
+
+from lark import Lark, Token
+from lark.lark import PostLex
+
+RESERVED = frozenset(
+    ["and", "or", "not", "in", "is", "if", "then", "else", "null", "true", "false", "where", "over", "step", "as"]
+)
+OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
+KINDS = ("entity", "source", "view", "service", "index", "test")
+
+
+class _KeepStrays(PostLex):
+    """Lark would drop STRAY from the lexer, because no rule uses it."""
+
+    always_accept = ("STRAY",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+@cache
+def lark_parser(positions: bool = False, start: str = "start") -> Lark:
+    grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
+    return Lark(
+        grammar,
+        start=start,
+        parser="lalr",
+        lexer="basic",
+        postlex=_KeepStrays(),
+        maybe_placeholders=True,
+        propagate_positions=positions,
+    )
