@@ -22,6 +22,8 @@ os.environ.setdefault(
     "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or the S3 client would ask whether this machine is Amazon's.
+PRECISION = "FEATURECTL_MODEL_PRECISION"
+os.environ[PRECISION] = "full"  # On a GPU it would be half, which the comparisons of scores are too fine for.
 gc.set_threshold(100_000)  # With PyTorch, Ray and Feast loaded, each collection has millions of objects to visit.
 
 SEEDS = int(os.environ.get("TEST_SEEDS", 0))
@@ -78,7 +80,7 @@ def run(folder, *args, code=0, cold=False):
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("FEATURECTL_"):
+        if name.startswith("FEATURECTL_") and name != PRECISION:
             monkeypatch.delenv(name)
 
 

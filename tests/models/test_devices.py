@@ -1,5 +1,6 @@
 """The stored form of a model, and each part of the device path. They run on the CPU, and on CUDA if there is one."""
 
+import itertools
 import json
 import pickle
 import zipfile
@@ -12,7 +13,7 @@ import torch
 
 from featurectl import InputError, StoreError
 from featurectl.inference_hooks.batch import Batch
-from featurectl.inference_hooks.pytorch import export
+from featurectl.inference_hooks.pytorch import bounds, export
 from featurectl.inference_hooks.pytorch.dense import DenseRunner
 from featurectl.inference_hooks.pytorch.placement import place
 from featurectl.settings import Settings
@@ -87,8 +88,9 @@ def test_wide_layers_are_repacked_for_the_cpu(bias, tmp_path):
         assert_scores(run(batch), direct(module, torch.tensor(batch.arrays[0])))
 
 
-def test_a_bad_row_does_not_stay_in_a_bucket(stored):
-    run, batch = runner(stored[1], buckets=True), rows(4)
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_bad_row_does_not_stay_in_a_bucket(stored, device):
+    run, batch = runner(stored[1], device, buckets=True), rows(4)
     batch.arrays[1][3] = 999
     with pytest.raises(IndexError):
         run(batch)
@@ -116,6 +118,45 @@ class Of(torch.nn.Module):
 
     def forward(self, numbers):
         return self.function(numbers)
+
+
+class Indexing(torch.nn.Module):
+    """Each of its first five categories is used by another operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.bag, self.table = torch.nn.EmbeddingBag(50, 2), torch.nn.Parameter(torch.randn(50, 50))
+
+    def forward(self, numbers, categories):
+        a, b, c, d, e = categories.unbind(1)
+        picked = self.table.index_select(0, b).gather(1, c[:, None])
+        parts = [numbers, self.bag(a[:, None]), picked, torch.nn.functional.one_hot(d, 50), self.table[:, e - 50].T]
+        return torch.cat(parts, 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_an_index_out_of_range_fails_only_its_batch(device, tmp_path):
+    module, batch = Indexing(), Batch([rows(20).arrays[0], np.arange(100).reshape(20, 5) % 50])
+    export.store(module, batch, tmp_path)
+    run, expected = runner(tmp_path, device, precision="full"), direct(module, *map(torch.tensor, batch.arrays))
+    if device == "cpu":
+        run._check = bounds.guard(run.dense, torch.device("cpu"))
+        run._module = run.dense
+    for column, index in itertools.product(range(5), (-1, 100)):
+        bad = batch.arrays[1].copy()
+        bad[7, column] = index
+        with pytest.raises(IndexError, match="an index is out of range"):
+            run(Batch([batch.arrays[0], bad]))
+        assert_scores(run(batch), expected)
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_a_model_that_waits_for_the_device_runs_with_no_graph(device, tmp_path):
+    module = Of(lambda x: x + 0 * x[x > 0].sum())
+    export.store(module, rows(100, False), tmp_path)
+    run = runner(tmp_path, device)
+    for batch in (rows(1, False), rows(77, False)):
+        assert_scores(run(batch), batch.arrays[0])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,6 @@ def plain(kind, source, most, *texts):
 @pytest.fixture
 def store(applied, monkeypatch):
     monkeypatch.setenv("FEATURECTL_MODEL_BATCH_TOKENS", "400")
-    monkeypatch.setenv("FEATURECTL_MODEL_PRECISION", "full")
     return applied(PASSAGES)
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from featurectl.errors import InputError
 from featurectl.inference_hooks import artifacts
 from featurectl.inference_hooks.batch import Batch, Scores
-from featurectl.inference_hooks.pytorch import graph
+from featurectl.inference_hooks.pytorch import bounds, graph
 from featurectl.inference_hooks.pytorch.placement import Placement, uses_half
 from featurectl.settings import Settings
 
@@ -71,6 +71,7 @@ class DenseRunner:
         self.host = graph.build(steps, weights, inputs, inputs + lookups, cpu) if lookups else None
         self.dense = graph.build(steps, weights, inputs + lookups, last, placement.device)
         self._module: Callable[..., _Tensors] = self.dense
+        self._check = bounds.guard(self.dense, placement.device) if placement.is_cuda else lambda: None
 
         sample = [tensor.clone() for _, tensor in sorted(load_file(folder / artifacts.SAMPLE).items())]
         sample, rows = self.host(*sample) if self.host else sample, len(sample[0])
@@ -96,6 +97,7 @@ class DenseRunner:
         if self.is_half and len(lost := np.flatnonzero(~np.isfinite(scores).all(axis=1))):
             again = [tensor[lost].to(self._placement.device) for tensor in tensors]
             scores[lost] = as_scores(self.dense(*again)[0], len(lost))
+        self._check()
         return scores
 
     def _run(self, half: bool, tensors: _Tensors) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Where a worker runs, and in what precision. The calls that only CUDA has are all here."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -47,11 +48,14 @@ class Placement:
             for _ in range(3):
                 run()
         torch.cuda.current_stream().wait_stream(side)
+        if _waits(run):
+            return run
         recording = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(recording):
+            # A capture that fails leaves its own stream as the current one, which the outer block undoes.
+            with torch.cuda.stream(side), torch.cuda.graph(recording):
                 output = run()
-        except RuntimeError:  # As when an operator waits for a value from the device.
+        except RuntimeError:
             return run
 
         def replay() -> torch.Tensor:
@@ -64,6 +68,19 @@ class Placement:
         """Raises if a failure has spoilt the device for this process, as a failed assertion on it does."""
         if self.is_cuda:
             torch.cuda.synchronize(self.device)
+
+
+def _waits(run: Callable[[], torch.Tensor]) -> bool:
+    """Whether an operator waits for a value from the device, which a graph cannot do."""
+    with warnings.catch_warnings(action="ignore"):  # That the mode does not know every such operator.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return False
 
 
 def place(settings: Settings, index: int) -> Placement:
@@ -83,6 +100,16 @@ def uses_half(settings: Settings, placement: Placement, score: Callable[[bool], 
     if settings.model_precision != "auto" or not placement.is_cuda:
         return settings.model_precision == "half"
     return is_close(score(True), score(False))
+
+
+def attend_ragged(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, longest: int, scale: float | None
+) -> torch.Tensor:
+    """Attention within each of many sequences, in one CUDA kernel. The public `varlen_attn` has no full precision."""
+    tensors = [tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value)]
+    kernel = torch.ops.aten._efficient_attention_forward
+    attended: torch.Tensor = kernel(*tensors, None, bounds, bounds, longest, longest, 0.0, 0, scale=scale)[0]
+    return attended
 
 
 def is_close(half: Scores, full: Scores) -> bool:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from featurectl.inference_hooks import artifacts
 from featurectl.inference_hooks.batch import Batch, Scores, bounds_of
 from featurectl.inference_hooks.pytorch.dense import as_scores
-from featurectl.inference_hooks.pytorch.placement import Placement, uses_half
+from featurectl.inference_hooks.pytorch.placement import Placement, attend_ragged, uses_half
 from featurectl.inference_hooks.tokens import TextModel, Tokens
 from featurectl.settings import Settings
 
@@ -29,6 +29,8 @@ def _attend(
     _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, *, runs: _Runs, **more: Any
 ) -> tuple[torch.Tensor, None]:
     """The tensors are [1, heads, tokens, size]. Sequences of one length are a batch that needs no mask."""
+    if query.is_cuda and query.shape[3] % 8 == 0:
+        return attend_ragged(query, key, value, more["bounds"], runs[-1][0], more.get("scaling")), None
     sizes, results = [length * count for length, count in runs], []
     parts = zip(*(tensor[0].transpose(0, 1).split(sizes) for tensor in (query, key, value)), strict=True)
     for (length, count), tensors in zip(runs, parts, strict=True):
@@ -48,10 +50,12 @@ def load_encoder(source: str | Path, has_head: bool, **options: Any) -> Any:
     return kind.from_pretrained(source, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, **options)
 
 
-def pooled(hidden: torch.Tensor, text: TextModel) -> torch.Tensor:
-    """From [sequences, tokens, size], with no padding."""
-    hidden = hidden.float()
-    vectors = hidden[:, 0] if text.pooling == "first" else hidden.amax(1) if text.pooling == "max" else hidden.mean(1)
+def _pooled(hidden: torch.Tensor, bounds: torch.Tensor, text: TextModel) -> torch.Tensor:
+    """From [tokens, size], a vector for each sequence."""
+    if text.pooling == "first":
+        vectors = hidden[bounds[:-1]].float()
+    else:
+        vectors = torch.segment_reduce(hidden.float(), text.pooling, offsets=bounds, unsafe=True)
     return functional.normalize(vectors, dim=1) if text.normalize else vectors
 
 
@@ -79,15 +83,17 @@ class Encoder:
         runs = list(zip(*(part.tolist() for part in np.unique(lengths, return_counts=True)), strict=True))
         names = ("input_ids", "token_type_ids")[: 1 + self._text.has_segments]
         given = {name: self._placed(array[tokens]) for name, array in zip(names, batch.arrays, strict=False)}
+        placed = self._placed(bounds.astype(np.int32))
         if self._text.is_packed:
-            self._starts = self._placed(bounds[:-1])
+            self._starts = placed[:-1]
             given["position_ids"] = self._placed(positions + self._first_position)
-            output = self._model(**{name: tensor[None] for name, tensor in given.items()}, runs=runs)[0]
-            parts = [output] if self._has_head else _by_length(output[0], runs)
+            output = self._model(**{name: tensor[None] for name, tensor in given.items()}, runs=runs, bounds=placed)
+            parts = [output[0]]
         else:
             groups = zip(*(_by_length(tensor, runs) for tensor in given.values()), strict=True)
             parts = [self._model(**dict(zip(given, group, strict=True)))[0] for group in groups]
-        results = torch.cat(parts if self._has_head else [pooled(part, self._text) for part in parts])
+        results = torch.cat([part.flatten(0, -2) for part in parts])
+        results = results if self._has_head else _pooled(results, placed, self._text)
         return as_scores(results, batch.rows)[np.argsort(order)]
 
     def _placed(self, array: Any) -> torch.Tensor:
