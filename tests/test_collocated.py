@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,9 @@ from featurectl.compiler.layout import layout_of
 from featurectl.online import changes, numbering
 from featurectl.online.feed import Feed
 from featurectl.online.rows import RowFormat
+from featurectl.online.tail import GapError, Tail
+from featurectl.serving.batching import Batcher, Waiting
+from featurectl.serving.protocol import codes_of
 from tests.conftest import at, definitions, event, run, values, write_project
 from tests.oracle import micros
 from tests.scenarios import VIEWS, WINDOWS, Scenario, as_records, as_spine, instant
@@ -302,3 +306,35 @@ def test_a_server_reports_staleness_and_is_unavailable_without_its_store(applied
             assert "2.5" in str(asked()[1])
             redis.close()
             wait_until(lambda: metric("staleness_seconds") > 0.2 and asked()[0] == 503, "the loss to be seen")
+
+
+def test_a_damaged_row_fails_only_those_who_ask_for_it(applied, collocating, redis_url):
+    plain, redis = applied(TOTAL, redis_url), redis_client(redis_url)
+    plain.push("events", [event(key, 1, x) for x, key in enumerate("abcde", 1)])
+    redis.append(*redis.keys("*:b"), b"?")
+    near = collocating("v")
+    assert held_totals(near, "acdez") == [1, 3, 4, 5, 0]
+    with pytest.raises(StoreError, match="materialize --rebuild"):
+        totals(near, "ab")
+
+    batcher, lookups = Batcher(), [Waiting("s", {"k": [key]}, 1, float("inf")) for key in "ab"]
+    for lookup in lookups:
+        batcher.add(lookup, plain.plan().plan.service("s").request)
+    look_up = partial(near._lookups.answer, "s", at=None)
+    assert values(batcher.answer(lookups[0], look_up).table()) == [(1,)]
+    with pytest.raises(StoreError) as caught:
+        batcher.answer(lookups[1], look_up)
+    assert codes_of(caught.value) == ("UNAVAILABLE", 503)
+
+
+def test_one_whose_every_load_is_overrun_does_not_keep_its_caller_waiting(applied, collocating, monkeypatch):
+    def overrun(_):
+        raise GapError
+
+    applied(TOTAL).push("events", [event("a", 1, 1)])
+    with monkeypatch.context() as patch:
+        patch.setattr(Tail, "changed", overrun)
+        near = collocating("v")
+        assert "faster than it can be loaded" in near.collocated()["v"].problem
+        assert totals(near) == [1, 0]
+    assert held_totals(near) == [1, 0]

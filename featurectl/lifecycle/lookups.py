@@ -8,8 +8,8 @@ from featurectl.kernels.fold import compile_all
 from featurectl.lifecycle.project import Project
 from featurectl.online.answer import Answer
 from featurectl.online.generations import Generations, lost
+from featurectl.online.load import Origin
 from featurectl.online.lookup import ServiceLookup
-from featurectl.online.replica import Origin
 from featurectl.online.store import OnlineStore
 from featurectl.registry.versions import Applied
 

@@ -19,7 +19,7 @@ from featurectl.workspace import Workspace
 
 if TYPE_CHECKING:
     from featurectl.offline.catalog import Logs
-    from featurectl.online.replica import Replicas
+    from featurectl.online.replicas import Replicas
     from featurectl.streaming.stream import Stream
 
 
@@ -41,7 +41,8 @@ class Project:
     @cached_property
     def replicas(self) -> "Replicas":
         """The collocated views, which all of this object's lookups read."""
-        from featurectl.online.replica import Origin, Replicas
+        from featurectl.online.load import Origin
+        from featurectl.online.replicas import Replicas
 
         def origin(afresh: bool = False) -> Origin:
             applied = self.registry.current() if afresh else self.registry.recent()

@@ -15,17 +15,20 @@ from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import View
 from featurectl.compiler.types import INT_MAX, INT_MIN
-from featurectl.kernels.columns import Ints, known_in
+from featurectl.kernels.columns import Bools, Ints, known_in
 from featurectl.kernels.finished import Spans, gather
 from featurectl.online.finishing import Features, Picked, kept_in
 from featurectl.online.keys import Key, KeyColumn, is_text, key_array, spelled, split
 from featurectl.online.numbering import NO_ROW, Numbering, Objects, objects
+from featurectl.online.rows import DamagedRowError
 
 __all__ = ["NO_ROW", "HeldRows"]
 _ROWS_PER_READ = 10_000
 _OVERHEAD = 120
 """The header of a row's bytes, and what the allocator wastes."""
 _NEWEST, _SINCE, _UNTIL = range(3)
+_DAMAGED = times.EARLIEST, INT_MAX, INT_MAX
+"""Finished values that never hold, so whoever reads the row unpacks it, and fails as they would on the store."""
 _REFRESH_PAUSE = times.SECOND // 5
 _NONE = np.empty(0, np.int64)
 _Packed = Sequence[bytes]
@@ -165,18 +168,31 @@ class HeldRows:
         self._next_due = int(due.min(initial=self._next_due))
 
     def _finish(self, rows: Ints, packed: Objects, added: list[Key]) -> Ints:
-        tiles, now = self._all.format.unpack(packed.tolist()), times.now()
-        (slots, known), (since, until) = self._all.finish(tiles, now), self._spans.around(tiles, now)
+        slots, known, spans = self._finished(packed.tolist(), times.now())
         with self.lock:
             self.revision += 1
-            self._slots[rows], self._known[rows], self._packed[rows] = slots.T, known.T, packed
-            self._times[rows] = np.column_stack([tiles.newest, since, until])
-            self._revised[rows], self._next_until = self.revision, int(until.min(initial=self._next_until))
+            self._slots[rows], self._known[rows], self._times[rows], self._packed[rows] = slots, known, spans, packed
+            self._revised[rows], self._next_until = self.revision, int(spans[:, _UNTIL].min(initial=self._next_until))
             if added:
                 self._keys[self.size : self.size + len(added)] = objects(added)
                 self._numbering.add(spelled(added, self._has_text))
                 self.size += len(added)
-        return tiles.newest
+        return spans[:, _NEWEST]
+
+    def _finished(self, packed: _Packed, now: int) -> tuple[Ints, Bools, Ints]:
+        """Each row's line of `_slots`, `_known` and `_times`. A damaged one is found by halving."""
+        try:
+            tiles = self._all.format.unpack(packed)
+            slots, known = self._all.finish(tiles, now)
+        except DamagedRowError:
+            if len(packed) == 1:
+                return self._slots[[NO_ROW]], self._known[[NO_ROW]], np.array([_DAMAGED])
+        else:
+            return slots.T, known.T, np.column_stack([tiles.newest, *self._spans.around(tiles, now)])
+        half = len(packed) // 2
+        halves = zip(self._finished(packed[:half], now), self._finished(packed[half:], now), strict=True)
+        slots, known, spans = map(np.concatenate, halves)
+        return slots, known, spans
 
     def _make_room(self, size: int) -> None:
         """With no lock, as each array is the same as its replacement in every row that can be read."""

@@ -16,10 +16,8 @@ KeyColumn: TypeAlias = list[Key] | pa.Array
 
 def key_values(column: KeyColumn) -> list[Key]:
     """Times and bools become ints."""
-    return column if isinstance(column, list) else _listed(column)
-
-
-def _listed(column: pa.Array) -> list[Key]:
+    if isinstance(column, list):
+        return column
     values: list[Key] = spelled(column, column.type == pa.string()).to_pylist()
     return values
 

@@ -1,4 +1,4 @@
-"""Collocated views: live replicas of their rows, in this process.
+"""A collocated view: a live replica of its rows, in this process.
 
 replica = project.replicas.collocate("items")   # Loads it if need be. Lookups then read it too.
 follower = replica.follow()
@@ -11,7 +11,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,16 +23,26 @@ from featurectl.online.generations import Generations
 from featurectl.online.held import HeldRows
 from featurectl.online.load import ROWS_PER_STEP, Load, Origin
 from featurectl.online.tail import GapError, Tail
-from featurectl.settings import Settings
 from featurectl.telemetry.collocation import ReplicaMetrics
 
-__all__ = ["Changes", "Collocated", "Follower", "Origin", "OverBudgetError", "Replica", "Replicas"]
 _POLL_SECONDS, _RETRY_SECONDS, _REFUSED_SECONDS = 0.02, 0.2, 60.0
 logger = logging.getLogger("featurectl.collocate")
 
 
 class OverBudgetError(InputError):
     """The collocated views do not fit in the setting `collocate_memory`."""
+
+
+class Shared(NamedTuple):
+    """What a project's replicas have in common."""
+
+    origin: Callable[..., Origin]
+    """`origin(True)` asks the registry afresh."""
+    bell: Bell
+    seconds: float
+    """The bound on staleness."""
+    starting: Callable[[], threading.Lock]
+    check_budget: Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ class _Setback(NamedTuple):
 
     generation: str
     error: FeaturectlError | None
-    """None for a gap in the feed."""
+    """None for a first gap in the feed."""
     seconds: float
     until: float
 
@@ -87,8 +97,8 @@ class _Setback(NamedTuple):
 class Replica:
     """Of whichever view has this name in the applied plan. A thread keeps it current. Safe to share among threads."""
 
-    def __init__(self, name: str, replicas: "Replicas") -> None:
-        self.name, self._replicas = name, replicas
+    def __init__(self, name: str, shared: Shared) -> None:
+        self.name, self._shared = name, shared
         self.metrics = ReplicaMetrics(name)
         self.is_awaited = False
         """Its problems are being told to a caller, and need not be logged."""
@@ -106,7 +116,7 @@ class Replica:
         """
         began = time.monotonic()
         while True:
-            origin = self._replicas.origin()
+            origin = self._shared.origin()
             if rows := self.live(origin, origin.plan.view(self.name)):
                 return rows
             problem = self._problem
@@ -128,10 +138,10 @@ class Replica:
         load = self._load
         if self._problem or load is None or (looked_at := load.looked_at) is None or not load.is_of(origin, view):
             return None
-        if load.heard != self._replicas.bell.last():
+        if load.heard != self._shared.bell.last():
             self._wake.set()
             return None
-        return None if time.monotonic() - looked_at > self._replicas.settings.collocate_seconds else load.rows
+        return None if time.monotonic() - looked_at > self._shared.seconds else load.rows
 
     @property
     def bytes(self) -> int:
@@ -139,14 +149,14 @@ class Replica:
         return load.rows.bytes if load else 0
 
     def status(self) -> Collocated:
-        origin, load, problem = self._replicas.origin(), self._load, self._problem
+        origin, load, problem = self._shared.origin(), self._load, self._problem
         is_live = any(self.live(origin, view) for view in origin.plan.views if view.name == self.name)
         staleness, rows = time.monotonic() - self._current_at, load.rows.count if load else 0
         return Collocated(self.name, is_live, staleness, rows, self.bytes, problem.message if problem else None)
 
     def start(self) -> None:
         """Also after `stop`, and after a fork, which copies no thread and may have caught the rows half written."""
-        with self._replicas.starting():
+        with self._shared.starting():
             if self._pid != os.getpid():
                 self._load = self._problem = self._setback = None
                 self._stop, self._wake = threading.Event(), threading.Event()
@@ -170,7 +180,7 @@ class Replica:
             try:
                 # A gap may be a new plan's doing, which a remote registry would not be asked about for a second.
                 is_urgent, had_gap = had_gap, False
-                origin = self._replicas.origin(is_urgent)
+                origin = self._shared.origin(is_urgent)
                 pause *= not self._step(origin, origin.plan.view(self.name), stop)
             except GapError:
                 self._forget(stop)
@@ -193,24 +203,32 @@ class Replica:
         try:
             if load.looked_at is None:
                 load.fill()
-            self._current_at = load.catch_up(self._replicas.bell.last())
+            self._current_at = load.catch_up(self._shared.bell.last())
         except Exception as error:
-            is_refused, last = isinstance(error, OverBudgetError), self._setback
-            if (load.looked_at is None or is_refused) and not stop.is_set():
-                seconds = 2 * last.seconds if last else _RETRY_SECONDS
-                seconds = _REFUSED_SECONDS if is_refused else min(seconds, _REFUSED_SECONDS)
-                cause = None if isinstance(error, GapError) else _bare(error)
-                self._setback = _Setback(load.tail.generation, cause, seconds, time.monotonic() + seconds)
+            if (load.looked_at is None or isinstance(error, OverBudgetError)) and not stop.is_set():
+                self._setback = setback = self._setback_for(load.tail.generation, error)
                 self._forget(stop)
+                if setback.error and isinstance(error, GapError):
+                    raise _bare(setback.error) from None
             raise
         self._problem = self._setback = None
         return load.rows.refresh(ROWS_PER_STEP)
+
+    def _setback_for(self, generation: str, error: Exception) -> _Setback:
+        last = self._setback
+        seconds = min(2 * last.seconds, _REFUSED_SECONDS) if last else _RETRY_SECONDS
+        seconds = _REFUSED_SECONDS if isinstance(error, OverBudgetError) else seconds
+        cause = None if isinstance(error, GapError) else _bare(error)
+        if cause is None and last and last.generation == generation:  # Or those who wait for it might wait for ever.
+            hint = "give this process more CPU, or do not collocate the view"
+            cause = StoreError(f"view `{self.name}` changes faster than it can be loaded", hint)
+        return _Setback(generation, cause, seconds, time.monotonic() + seconds)
 
     def _begin(self, origin: Origin, view: View, stop: threading.Event) -> Load:
         def check() -> None:
             if stop.is_set():
                 raise GapError
-            self._replicas.check_budget(self.name)
+            self._shared.check_budget(self.name)
 
         tail, setback = Tail(Generations(origin.store, origin.namespace), view), self._setback
         if setback and setback.generation == tail.generation and time.monotonic() < setback.until:
@@ -245,66 +263,3 @@ def _bare(error: Exception) -> FeaturectlError:
     if isinstance(error, FeaturectlError):
         return type(error)(error.message, error.hint)
     return StoreError(f"a collocated view failed: {first_line(error)}", "the log has the cause")
-
-
-class Replicas:
-    """One project's, in this process. They share one memory budget."""
-
-    def __init__(self, origin: Callable[..., Origin], settings: Settings, bell: Bell) -> None:
-        """`origin(True)` asks the registry afresh."""
-        self.origin, self.settings, self.bell = origin, settings, bell
-        self.by_name: dict[str, Replica] = {}
-        self._locks: dict[int, threading.Lock] = {}
-
-    def collocate(self, name: str) -> Replica:
-        """The view's replica. The first call for a view waits until it is loaded, and is refused if it does not fit.
-
-        If the store is down or lacks the rows, it returns all the same, and loads them once it can.
-        """
-        if replica := self.by_name.get(name):
-            return replica
-        self.origin().plan.view(name)
-        replica = self.expect(name)
-        replica.is_awaited = True
-        try:
-            replica.rows(None)
-        except StoreError as error:
-            logger.warning("view `%s` is not collocated yet: %s", name, error.message)
-        finally:
-            replica.is_awaited = False
-        return replica
-
-    def expect(self, name: str) -> Replica:
-        """Without a wait, and for a view that may not be applied yet. It starts when it is first used."""
-        with self.starting():
-            if name not in self.by_name:
-                self.by_name = {**self.by_name, name: Replica(name, self)}
-            return self.by_name[name]
-
-    def live(self, origin: Origin, views: Iterable[View]) -> dict[str, HeldRows]:
-        """Those of the views that a lookup is to read from their replicas."""
-        held = {}
-        for view in views:
-            if replica := self.by_name.get(view.name):
-                if rows := replica.live(origin, view):
-                    held[view.name] = rows
-                (replica.metrics.lookups if rows else replica.metrics.fallbacks).inc()
-        return held
-
-    def starting(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
-
-    def check_budget(self, name: str) -> None:
-        budget = self.settings.collocate_memory
-        if sum(replica.bytes for replica in self.by_name.values()) > budget:
-            others = "".join(f", beside `{other}`" for other in self.by_name if other != name)
-            raise OverBudgetError(
-                f"view `{name}` does not fit in the memory budget for collocated views, "
-                f"{budget.human_readable(decimal=True)}{others}",
-                "raise the setting `collocate_memory` (FEATURECTL_COLLOCATE_MEMORY), or collocate fewer views",
-            )
-
-    def close(self) -> None:
-        """Frees their memory. Use loads them again."""
-        for replica in self.by_name.values():
-            replica.stop()

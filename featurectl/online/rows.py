@@ -21,8 +21,12 @@ from featurectl.kernels.tiles import Tiles, oldest_live
 FORMAT = 1
 
 
-def damaged(view: str) -> StoreError:
-    return StoreError(
+class DamagedRowError(StoreError):
+    """Only those who ask for that row need fail."""
+
+
+def damaged(view: str) -> DamagedRowError:
+    return DamagedRowError(
         f"a row of view `{view}` in the online store is damaged, or in a newer format",
         "run `featurectl materialize --rebuild` to write the rows again from the log",
     )

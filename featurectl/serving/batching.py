@@ -11,6 +11,7 @@ from typing import Any
 from featurectl.compiler.plan import Column
 from featurectl.errors import InputError
 from featurectl.online.answer import Answer
+from featurectl.online.rows import DamagedRowError
 
 _BATCH_ROWS = 1_000
 
@@ -48,8 +49,8 @@ class Batcher:
     def answer(self, lookup: Waiting, look_up: Callable[[Any], Answer]) -> Answer:
         if lookup.answer is None and len(batch := self._take(lookup)) > 1:
             joined = {name: list(chain.from_iterable(one.request[name] for one in batch)) for name in lookup.names}
-            # If one of them is bad, or a new plan reads another column, each goes alone.
-            with suppress(InputError):
+            # If one of them is bad or has a damaged row, or a new plan reads another column, each goes alone.
+            with suppress(InputError, DamagedRowError):
                 together, start = look_up(joined), 0
                 for one in batch:
                     one.answer = together.slice(start, one.rows)

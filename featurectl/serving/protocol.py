@@ -29,7 +29,7 @@ CODES: dict[type[errors.FeaturectlError], tuple[str, int]] = {
 
 def codes_of(error: BaseException) -> tuple[str, int]:
     """gRPC's and HTTP's."""
-    return CODES.get(type(error), ("INTERNAL", 500))  # type: ignore[arg-type]
+    return next((CODES[kind] for kind in type(error).__mro__ if kind in CODES), ("INTERNAL", 500))
 
 
 def _classes(file: Any) -> dict[str, Any]:
