@@ -1,9 +1,11 @@
 """The gRPC clients. They need only grpc, protobuf, NumPy and Arrow."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,7 +13,7 @@ import grpc
 import pyarrow as pa
 
 from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError
-from featurectl.inference_hooks.retrieval.calls import Ranked
+from featurectl.inference_hooks.retrieval.calls import Ranked, count_of
 from featurectl.serving import messages, protocol
 from featurectl.serving.messages import Lookup, Pushed, Ranking, Retrieving, Time
 
@@ -23,10 +25,20 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_MOST_SECONDS = 365 * 86_400
 _HINTS = {
     "UNAVAILABLE": "check that `featurectl serve` is running there, and whether it expects TLS",
     "DEADLINE_EXCEEDED": "ask for fewer rows, or raise `timeout`",
 }
+
+
+def _seconds(timeout: object) -> float | None:
+    """gRPC takes a deadline that is too far off for one that has passed."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise InputError(f"`timeout` is {timeout!r:.80}", "give a number of seconds")
+    return min(float(timeout), _MOST_SECONDS)
 
 
 class _Base:
@@ -45,9 +57,16 @@ class _Base:
 
         A connection stays with one of the server's workers, so it takes several to use them all.
         """
+        if not isinstance(address, str):
+            raise InputError(f"`address` is {address!r:.80}", "give text, such as 127.0.0.1:6566")
+        if not isinstance(key, str | None):
+            raise InputError(f"the API key is of type {type(key).__name__}", "give it as text")
+        if not isinstance(tls, bool | str | os.PathLike):
+            raise InputError(f"`tls` is {tls!r:.80}", "name a PEM file, or give True")
         if key and not (key.isascii() and key.isprintable()):
             raise InputError("the API key has characters that no key has", "give it without its line break")
-        self._address, self._timeout, self._connections = address, timeout, max(1, connections)
+        self._address, self._timeout = address, _seconds(timeout)
+        self._connections = count_of("connections", connections)
         self._metadata = (("authorization", f"Bearer {key}"),) if key else None
         if address.startswith(("http://", "https://")):
             raise InputError(f"{address} is a URL", "give the server's gRPC address, such as 127.0.0.1:6566")
@@ -67,7 +86,7 @@ class _Base:
             self._methods = itertools.cycle(
                 [{name: channel.unary_unary(f"/{protocol.SERVICE}/{name}") for name in names} for channel in opened]
             )
-        timeout = self._timeout if timeout is None else timeout
+        timeout = self._timeout if timeout is None else _seconds(timeout)
         return next(self._methods)[method](message.SerializeToString(), timeout=timeout, metadata=self._metadata)
 
     def _open(self) -> Any:

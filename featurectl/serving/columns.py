@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -20,8 +21,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 def write_request(columns: Any, data: Any) -> None:
     """The client does not know the declared types, so values go as what they are, and the server converts them."""
-    for name, given in _named(data).items():
-        is_single = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+    for name, given in _named(data):
+        is_single = isinstance(given, str | bytes | bytearray | Mapping) or not isinstance(given, Iterable)
         is_single = is_single or getattr(given, "ndim", 1) == 0
         try:
             columns.add(name=str(name), broadcast=is_single, **_fields([given] if is_single else _listed(given)))
@@ -31,16 +32,17 @@ def write_request(columns: Any, data: Any) -> None:
             ) from None
 
 
-def _named(data: Any) -> Mapping[Any, Any]:
-    if isinstance(data, Mapping):
-        return data
-    if hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose columns need not fit Arrow's types.
-        return dict(data.items())
+def _named(data: Any) -> Iterable[tuple[Any, Any]]:
+    """A table may have a name twice, which the server refuses."""
+    # The second is pandas, whose columns need not fit Arrow's types.
+    if isinstance(data, Mapping) or (hasattr(data, "iloc") and hasattr(data, "columns")):
+        return list(data.items())
     if hasattr(data, "__arrow_c_stream__"):
-        table = pa.table(data)
-        return dict(zip(table.column_names, table.columns, strict=True))
+        with suppress(pa.ArrowException):  # One column alone has such a stream too.
+            table = pa.table(data)
+            return zip(table.column_names, table.columns, strict=True)
     if isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
-        return {name: [record.get(name) for record in data] for name in dict.fromkeys(chain.from_iterable(data))}
+        return [(name, [record.get(name) for record in data]) for name in dict.fromkeys(chain.from_iterable(data))]
     hint = "give a dict of lists, a list of dicts, or a pandas, Polars or Arrow table"
     raise InputError(f"the request cannot be of type {type(data).__name__}", hint)
 

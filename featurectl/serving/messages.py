@@ -50,11 +50,12 @@ class Ranking(_Searching, total=False):
 
 
 def lookup_request(service: str, request: Any, at: Time, details: bool) -> Any:
-    return _filled(protocol.LookupRequest(service=service, details=details), request, at)
+    return _filled(protocol.LookupRequest(service=_name("service", service), details=bool(details)), request, at)
 
 
 def score_request(model: str, request: Any, at: Time, version: int | None, details: bool) -> Any:
-    return _filled(protocol.ScoreRequest(model=model, version=_version(version), details=details), request, at)
+    message = protocol.ScoreRequest(model=_name("model", model), version=_version(version), details=bool(details))
+    return _filled(message, request, at)
 
 
 def retrieve_request(
@@ -73,7 +74,8 @@ def rank_request(
 ) -> Any:  # fmt: skip
     search = calls.optional_search(index, candidates, vector, embedding, where, exact)
     fields = {"k": calls.count_of("k", k), "version": _version(version), "search": search and _search(search)}
-    return _filled(protocol.RankRequest(model=model, details=details, **fields), {} if request is None else request, at)
+    message = protocol.RankRequest(model=_name("model", model), details=bool(details), **fields)
+    return _filled(message, {} if request is None else request, at)
 
 
 def _search(search: calls.Search) -> dict[str, Any]:
@@ -81,21 +83,27 @@ def _search(search: calls.Search) -> dict[str, Any]:
 
 
 def _version(version: int | None) -> int | None:
-    if version is not None and not (isinstance(version, int) and 0 < version < 2**32):
-        raise InputError(f"`version` is {version!r}", "a version is a number, from 1")
-    return version
+    return None if version is None else calls.count_of("version", version)
+
+
+def _name(what: str, name: str | None) -> str | None:
+    if name is None:
+        raise InputError(f"`{what}` is None", "give its name")
+    calls.require_texts(**{what: name})
+    return name
 
 
 def _filled(message: Any, request: Any, at: Time) -> Any:
-    if at == "":
-        raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
-    message.at = "" if at is None else str(at)
+    if at is not None:
+        message.at = str(at).encode(errors="replace").decode()
+        if not message.at:
+            raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
     columns.write_request(message.columns, request)
     return message
 
 
 def push_request(source: str, events: Any) -> Any:
-    message = protocol.PushRequest(source=source)
+    message = protocol.PushRequest(source=_name("source", source))
     columns.write_request(message.columns, events)
     return message
 

@@ -116,8 +116,8 @@ class _Http:
         kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         self._connection, self._headers = kind(address.server, timeout=_SECONDS), headers
         self._root = f"{address.prefix}/v2"
-        self._model = f"{self._root}/models/{quote(address.name)}"
-        self._model += f"/versions/{quote(address.version)}" if address.version else ""
+        self._model = f"{self._root}/models/{quote(address.name, safe='')}"
+        self._model += f"/versions/{quote(address.version, safe='')}" if address.version else ""
         self._is_binary = False
 
     def describe(self) -> list[dict[str, Any]]:
