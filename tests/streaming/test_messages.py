@@ -4,6 +4,7 @@ import json
 
 import pyarrow as pa
 import pytest
+from confluent_kafka import Message
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,9 @@ from featurectl.compiler.binder import compile_files
 from featurectl.dsl.diagnostics import File
 from featurectl.offline.gate import validate
 from featurectl.settings import Settings, load_settings
+from featurectl.streaming.flink.security import java_properties
 from featurectl.streaming.messages import incoming
+from featurectl.streaming.messages.rejects import read_reject
 from featurectl.streaming.messages.tiles import TileFormat
 from tests import scenarios
 from tests.conftest import definitions
@@ -89,3 +92,15 @@ def test_options_come_from_the_file_and_the_environment(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="as JSON") as caught:
         load_settings(tmp_path)
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize("value", [None, b"{", b"[]", b"5", b"{}", b'{"format": 1}'])
+def test_a_foreign_message_among_the_rejects_is_named(value):
+    message = Message(topic="rejects", offset=7, value=value)
+    with pytest.raises(StoreError, match="offset 7 of rejects"):
+        read_reject(message)
+
+
+def test_a_password_cannot_end_its_quotes():
+    options = {"sasl.mechanism": "PLAIN", "sasl.username": "u", "sasl.password": '"; x=\\\r\n'}
+    assert java_properties(options)["sasl.jaas.config"].endswith(r'password="\"; x=\\\r\n";')

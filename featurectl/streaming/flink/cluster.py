@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -114,7 +115,7 @@ class Cluster:
         try:
             with _OPENER.open(request, timeout=20) as response:
                 return json.load(response)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, HTTPException) as error:
             if quiet and isinstance(error, urllib.error.HTTPError):
                 return {}
             hint = "check the setting `flink_url`; for local services, run `featurectl up`"

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from featurectl.compiler import times
-from featurectl.errors import newer_format
+from featurectl.errors import StoreError, newer_format
 from featurectl.kernels.convert import Problem
 
 FORMAT = 1
@@ -40,7 +40,11 @@ def reject_message(source: str, message: Any, text: bytes, problem: Problem, now
 
 
 def read_reject(message: Any) -> Reject:
-    fields = json.loads(message.value())
-    if (found := fields.pop("format")) != FORMAT:
-        raise newer_format("a rejected message's record", found)
-    return Reject(**fields)
+    try:
+        fields = json.loads(message.value())
+        if (found := fields.pop("format")) != FORMAT:
+            raise newer_format("a rejected message's record", found)
+        return Reject(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        place = f"the message at offset {message.offset()} of {message.topic()}"
+        raise StoreError(f"{place} is not the gate's", "let nothing else write to that topic") from None
