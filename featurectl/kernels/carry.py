@@ -15,8 +15,9 @@ from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.plan import Expr, Feature
 from featurectl.compiler.types import INT_MIN, STRING
-from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, NO_HEAP, Bytes, Ints, referred
+from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, NO_HEAP, Bytes, Ints
 from featurectl.kernels.events import KNOWN, SKIP, Bucket, inputs_of
+from featurectl.kernels.heaps import referred
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.sorting import group
 from featurectl.kernels.sweep import sweeper
@@ -94,7 +95,7 @@ class Carry:
             newest, slots = bounds[1:] - 1, items.slots[bounds[:-1]]
         heap = NO_HEAP
         if (blob := self.blob_slot) is not None:
-            heap, lengths = referred(slots[:, blob].copy(), items.heap).copy(), slots[:, blob] & MAX_BLOB
+            heap, lengths = referred(slots[:, blob], items.heap), slots[:, blob] & MAX_BLOB
             slots[:, blob] = (np.cumsum(lengths) - lengths) << LENGTH_BITS | lengths
         kept = Items(items.keys[newest], items.times[newest], slots, heap)
         return replace(self, items=kept, order=self.order + len(bucket.times))

@@ -103,8 +103,10 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     slots = slots * known
     lengths = slots & MAX_BLOB
     if not type_.size:
+        from featurectl.kernels.heaps import referred
+
         offsets = np.concatenate(([0], np.cumsum(lengths)))
-        buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(referred(slots, heap).copy())]
+        buffers = [bitmap(known), pa.py_buffer(offsets), pa.py_buffer(referred(slots, heap))]
         return pa.Array.from_buffers(pa.large_binary(), len(slots), buffers).cast(arrow_type(type_))
     if (lengths != known * 4 * type_.size).any():
         raise ValueError("a vector has the wrong size")
@@ -113,12 +115,6 @@ def from_slots(slots: Ints, known: Bools, type_: Type, heap: Bytes = NO_HEAP) ->
     matrix = sliding_window_view(heap, 4 * type_.size)[slots >> LENGTH_BITS].view(np.float32)
     matrix[~known] = 0
     return vectors_from(matrix, known)
-
-
-def referred(references: Ints, heap: Bytes) -> Bytes:
-    """The bytes of each, end to end."""
-    views = pa.LargeListViewArray.from_arrays(references >> LENGTH_BITS, references & MAX_BLOB, pa.array(heap))
-    return raw_values(pc.list_flatten(views), np.uint8)
 
 
 def finite(floats: pa.Array) -> pa.Array:

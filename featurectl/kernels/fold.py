@@ -12,6 +12,7 @@ from featurectl.compiler.layout import START, Layout
 from featurectl.compiler.plan import Feature
 from featurectl.compiler.types import ANY, BOOL, INT_MIN, SCALARS, Type
 from featurectl.kernels.columns import Bools, Ints, arrow_type, bitmap, from_slots
+from featurectl.kernels.heaps import copier
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.tables.stored import TableReader
 from featurectl.kernels.tiles import Tiles
@@ -67,6 +68,7 @@ class TileReader:
 
 
 def compile_all() -> None:
+    copier()
     for aggregate in AGGREGATES.values():
         parameter = aggregate.parameter and aggregate.parameter.least
         for type_ in [t for t in (*SCALARS.values(), Type("vector", 1)) if t in (aggregate.accepts or ANY)]:
