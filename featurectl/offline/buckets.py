@@ -18,8 +18,9 @@ from featurectl.compiler.plan import Feature
 from featurectl.kernels.columns import arrow_type, raw_values, whole
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.sorting import group, sort_groups
-from featurectl.offline.duck import Duck, field, rows_per_batch, types_in
+from featurectl.offline.duck import Duck, rows_per_batch
 from featurectl.offline.log import POSITION, Log, Range
+from featurectl.offline.scans import field, scan_events, types_in
 
 _KEY = "__key"
 # Smaller buckets stay in the CPU's cache, and let the caller start sooner.
@@ -40,7 +41,7 @@ def read_buckets(
     needed = sorted({name for feature in features for name in feature.columns}.union(more))
     ties = POSITION if any(AGGREGATES[feature.aggregate].ordered for feature in features) else time
     names = list(dict.fromkeys([time, ties, *needed]))
-    events = duck.events(log, [*key_columns, *names], within)
+    events = scan_events(duck, log, [*key_columns, *names], within)
     if events is None or not key_count:
         return
     wanted = duck.table(

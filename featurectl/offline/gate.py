@@ -16,8 +16,9 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import INT, TIMESTAMP
 from featurectl.kernels.columns import TIME, Bools, raw_values, whole
-from featurectl.offline.duck import Duck, field, rows_per_batch
+from featurectl.offline.duck import Duck, rows_per_batch
 from featurectl.offline.log import Log, Range
+from featurectl.offline.scans import field, scan_events
 from featurectl.offline.validation import stamp, validate
 
 __all__ = ["Staged", "admit", "in_log", "stage", "stamp", "validate"]
@@ -70,7 +71,7 @@ def _stamped(duck: Duck, log: Log, staged: Sequence[Staged]) -> Iterator[pa.Tabl
         id_ = f"s{names.index(source.id)}"
         repeats = f"SELECT n FROM {events} WHERE {id_} IS NOT NULL QUALIFY n > min(n) OVER (PARTITION BY {id_}, {time})"
         span = Range(min(file.oldest for file in staged), max(file.newest for file in staged) + 1)
-        if logged := duck.events(log, [source.id, source.time], span):
+        if logged := scan_events(duck, log, [source.id, source.time], span):
             same = f"{id_} = {field(log, source.id)} AND {time} = {field(log, source.time)}"
             repeats += f" UNION ALL SELECT n FROM {events} SEMI JOIN {logged} ON {same}"
         events += f" ANTI JOIN ({repeats}) USING (n)"
@@ -87,7 +88,7 @@ def in_log(duck: Duck, log: Log, events: pa.Table) -> Bools:
     if not source.id or not events.num_rows:
         return found
     stamps = raw_values(whole(events[source.time]), np.int64)
-    if logged := duck.events(log, [source.id, source.time], Range(int(stamps.min()), int(stamps.max()) + 1)):
+    if logged := scan_events(duck, log, [source.id, source.time], Range(int(stamps.min()), int(stamps.max()) + 1)):
         given = duck.table("given", {"id": events[source.id], "t": events[source.time], "n": np.arange(len(found))})
         same = f"id = {field(log, source.id)} AND t = {field(log, source.time)}"
         found[duck.fetch(f"SELECT n FROM {given} SEMI JOIN {logged} ON {same}")["n"].to_numpy()] = True

@@ -10,8 +10,9 @@ from featurectl.compiler.plan import View
 from featurectl.kernels.columns import whole
 from featurectl.kernels.tiles import Tiles, build_tiles
 from featurectl.offline.buckets import read_buckets
-from featurectl.offline.duck import Duck, field
+from featurectl.offline.duck import Duck
 from featurectl.offline.log import Log, Range
+from featurectl.offline.scans import field, scan_events
 
 KeyedTiles = tuple[list[pa.Array], Tiles]
 _KEYS_PER_PASS = 5_000_000
@@ -59,7 +60,7 @@ def touched_tiles(duck: Duck, log: Log, view: View, touched: pa.Table, clock: in
 
 def _keyed_events(duck: Duck, log: Log, view: View, within: Range) -> tuple[str, str] | None:
     """In SQL, the view's key columns, and the events in which none of them is null."""
-    events = duck.events(log, [log.source.time, *(key.column for key in view.keys)], within)
+    events = scan_events(duck, log, [log.source.time, *(key.column for key in view.keys)], within)
     keys = [field(log, key.column) for key in view.keys]
     return (", ".join(keys), f"{events} WHERE {' AND '.join(f'{key} IS NOT NULL' for key in keys)}") if events else None
 

@@ -13,6 +13,7 @@ from pyiceberg.types import DoubleType
 from featurectl import FeaturectlError, FeatureStore, InputError
 from featurectl.offline.duck import connect_in
 from featurectl.offline.log import Range
+from featurectl.offline.scans import scan_events
 from tests import oracle
 from tests.conftest import at, definitions, run, values, write_project
 from tests.scenarios import SCHEMA, WINDOWS, Scenario, as_spine
@@ -73,7 +74,7 @@ def test_it_agrees_with_the_oracle_through_appends_and_deletes(version, lake, ap
     for file in log.files(Range()):  # As Ray's tasks read it.
         with connect_in(tmp_path, 10**9) as duck:
             found += duck.fetch(
-                f"FROM {duck.events(pickle.loads(pickle.dumps(log.only([file]))), ['k'], Range())}"
+                f"FROM {scan_events(duck, pickle.loads(pickle.dumps(log.only([file]))), ['k'], Range())}"
             ).num_rows
     assert found == len(oracle.logged(events)) < len(events)
 

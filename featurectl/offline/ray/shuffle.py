@@ -20,10 +20,11 @@ from featurectl.kernels.events import Bucket
 from featurectl.kernels.sorting import group, number_keys, sort_groups
 from featurectl.kernels.tables.entries import hashes_of
 from featurectl.offline.buckets import gathered
-from featurectl.offline.duck import connect_in, field, rows_per_batch, types_in
+from featurectl.offline.duck import connect_in, rows_per_batch
 from featurectl.offline.log import POSITION, Log, Range
 from featurectl.offline.manifests import BoundedFile
 from featurectl.offline.ray.session import Ref, in_order, resource, start
+from featurectl.offline.scans import field, scan_events, types_in
 from featurectl.settings import Settings
 
 TIME, TIE = "time", "tie"
@@ -168,7 +169,7 @@ def _read_events(events: Events, dealer: Dealer, memory: int) -> list[Census | B
 
     with tempfile.TemporaryDirectory() as folder, connect_in(Path(folder), memory) as duck:
         has_key = " AND ".join(f"{field(log, name)} IS NOT NULL" for name in events.key_columns)
-        scan, size = duck.events(log, names, events.within), rows_per_batch([types[name] for name in names])
+        scan, size = scan_events(duck, log, names, events.within), rows_per_batch([types[name] for name in names])
         batches = duck.stream(f"SELECT * FROM {scan} WHERE {has_key}", size) if scan else ()
         return dealer.deal(map(typed, gathered(batches, size)), events.extra_bytes_per_row)
 
