@@ -1,6 +1,7 @@
-"""What `serve` and `worker` share."""
+"""What the commands that run until they are stopped share."""
 
 import logging
+import signal
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -32,3 +33,10 @@ def await_plan(stop: threading.Event) -> bool:
         return False
     finally:
         project.close()
+
+
+def stop_on_signal() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+    return stop

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from featurectl.cli.data import open_store
 from featurectl.cli.output import Json, announce_build, counted, print_json, print_table
 from featurectl.compiler.binder import compile_files
 from featurectl.dsl.files import read_files
@@ -24,9 +25,7 @@ _MARKS = {"add": "+", "change": "~", "remove": "-"}
 
 def plan(as_json: Json = False) -> None:
     """Show what `apply` would change."""
-    from featurectl.store import FeatureStore
-
-    proposal = FeatureStore().plan()
+    proposal = open_store().plan()
     if as_json:
         print_json({"version": proposal.base.version, "changes": proposal.changes, "breaks": proposal.breaks})
     elif proposal.changes:
@@ -39,9 +38,7 @@ def plan(as_json: Json = False) -> None:
 
 def apply(yes: _Yes = False, force: _Force = False, as_json: Json = False) -> None:
     """Build new and changed views, then switch to the new plan."""
-    from featurectl.store import FeatureStore
-
-    store = FeatureStore()
+    store = open_store()
     _apply(store, store.plan(), yes, force, as_json)
 
 
@@ -52,9 +49,7 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Apply an earlier plan again, as a new version. The .feat files are not touched."""
-    from featurectl.store import FeatureStore
-
-    store = FeatureStore()
+    store = open_store()
     _apply(store, store.plan_rollback(version), yes, force, as_json)
 
 

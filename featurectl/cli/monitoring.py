@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from featurectl.cli.daemons import stop_on_signal
 from featurectl.cli.data import Service, open_store
-from featurectl.cli.output import Json, counted, plain, print_json, print_table, stop_on_signal
+from featurectl.cli.output import Json, counted, plain, print_json, print_table
 
 if TYPE_CHECKING:
     from featurectl.inference_hooks.monitoring.drift import DriftReport

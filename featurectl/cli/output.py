@@ -1,9 +1,7 @@
 """Results go to standard output, and progress to standard error. Users' text is never read as markup."""
 
 import json
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
@@ -100,10 +98,3 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         task = bar.add_task(label, total=None)
         # One byte stays undone, because the work goes on after the last byte is read.
         yield lambda done, total: bar.update(task, completed=done, total=total + 1)
-
-
-def stop_on_signal() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.set())
-    return stop

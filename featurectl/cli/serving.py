@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan
-from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
+from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan, stop_on_signal
+from featurectl.cli.output import Json, counted, note, print_json, print_table
 from featurectl.errors import InputError
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from featurectl.cli.data import open_store
 from featurectl.cli.output import Json, counted, note, print_json, print_table
 
 if TYPE_CHECKING:
@@ -26,9 +27,7 @@ _STATES = {
 
 def status(as_json: Json = False) -> None:
     """Show the applied plan, the logs and the online rows, and while streaming the health, lag and freshness."""
-    from featurectl.store import FeatureStore
-
-    report = FeatureStore().status()
+    report = open_store().status()
     if as_json:
         print_json(report)
     else:

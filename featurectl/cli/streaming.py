@@ -5,13 +5,17 @@ import logging
 import signal
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan
-from featurectl.cli.output import Json, counted, note, print_json, print_table, stop_on_signal
+from featurectl.cli.daemons import MetricsHost, MetricsPort, Wait, await_plan, stop_on_signal
+from featurectl.cli.data import open_store
+from featurectl.cli.output import Json, counted, note, print_json, print_table
 from featurectl.errors import InputError
+
+if TYPE_CHECKING:
+    from featurectl.lifecycle.project import Project
 
 _MONITOR_PORT = 6569
 
@@ -84,17 +88,7 @@ def worker(
 
     project = Project(Path())
     if role is Worker.MONITOR:
-        from featurectl.inference_hooks.monitoring.monitor import Monitor
-
-        if not wait:  # The other roles always wait.
-            project.applied()
-        log_as_json()
-        monitor, stop = Monitor(project), stop_on_signal()
-        serve_metrics(metrics_host, metrics_port or _MONITOR_PORT, monitor)
-        logging.getLogger("featurectl.monitor").info(
-            "serving gauges on %s:%d", metrics_host, metrics_port or _MONITOR_PORT
-        )
-        return monitor.run(stop) if await_plan(stop) else None
+        return _monitor(project, metrics_host, metrics_port or _MONITOR_PORT, wait)
     if not project.workspace.settings.kafka_servers:
         raise InputError("a worker needs a Kafka", "set `kafka_servers`, or run `featurectl up`")
     if name and not (name.isascii() and name.replace("-", "").replace(".", "").replace("_", "").isalnum()):
@@ -110,15 +104,28 @@ def worker(
     )
 
 
+def _monitor(project: "Project", host: str, port: int, wait: bool) -> None:
+    from featurectl.inference_hooks.monitoring.monitor import Monitor
+    from featurectl.telemetry.logs import log_as_json
+    from featurectl.telemetry.workers import serve_metrics
+
+    if not wait:  # The other roles always wait.
+        project.applied()
+    log_as_json()
+    monitor, stop = Monitor(project), stop_on_signal()
+    serve_metrics(host, port, monitor)
+    logging.getLogger("featurectl.monitor").info("serving gauges on %s:%d", host, port)
+    if await_plan(stop):
+        monitor.run(stop)
+
+
 def rejects(
     source: Annotated[str | None, typer.Argument(help="Default: every source.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of each source's latest.")] = 100,
     as_json: Json = False,
 ) -> None:
     """Show the Kafka messages that the gate has rejected, and why."""
-    from featurectl.store import FeatureStore
-
-    found = FeatureStore().rejects(source, limit=limit)
+    found = open_store().rejects(source, limit=limit)
     if as_json:
         return print_json({"rejects": found})
     for reject in found:
@@ -131,9 +138,7 @@ def rejects(
 
 def gc(as_json: Json = False) -> None:
     """Remove the generations, Flink jobs and topics that the applied plan does not use."""
-    from featurectl.store import FeatureStore
-
-    removed = FeatureStore().gc()
+    removed = open_store().gc()
     if as_json:
         return print_json(removed)
     return print(

@@ -24,7 +24,8 @@ from featurectl.inference_hooks.oip.remote import SCHEMES, RemoteWorker
 from featurectl.inference_hooks.training import joined_as, typed_columns
 from featurectl.kernels.columns import vectors_from
 from featurectl.lifecycle.project import Project
-from featurectl.registry.models import Kind, ModelVersion, check_name
+from featurectl.registry.models import Kind, ModelVersion
+from featurectl.registry.names import check_name
 
 _SCORED_ROWS = 20_000
 
@@ -93,7 +94,7 @@ def _store(project: Project, name: str, model: Any, batch: Batch, folder: Path) 
 
 @contextmanager
 def _draft(project: Project, name: str) -> Iterator[Path]:
-    check_name(name)
+    check_name(name, "model")
     project.applied()
     with project.workspace.scratch() as scratch:
         (scratch / "model").mkdir()

@@ -52,7 +52,7 @@ def _proposal(project: Project, plan: Plan, base: Applied) -> Proposal:
     for source in plan.sources:
         if source not in base.plan.sources and (base.version or source.table):
             project.logs.check(source)
-    return Proposal(base, plan, diff(base.plan, plan), models.newly_broken(project, base.plan, plan))
+    return Proposal(base, plan, diff(base.plan, plan), models.broken_by(project, plan, since=base.plan))
 
 
 def apply(project: Project, proposal: Proposal, announce: Callable[[str], None], force: bool) -> Outcome:
@@ -66,7 +66,7 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None],
         if registry.current().version != base.version:
             raise overtaken()
         if not force:
-            models.refuse_breaking(models.newly_broken(project, base.plan, plan))
+            models.refuse_breaking(models.broken_by(project, plan, since=base.plan))
         stream = project.stream(namespace)
         streaming = [source for source in plan.sources if stream and source.topic]
         if stream:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from featurectl.compiler.layout import Series, layout_of
+from featurectl.compiler.layout import Layout, Series, layout_of
 from featurectl.compiler.plan import Declaration, Feature, Index, Plan, Service, View
 from featurectl.compiler.render import render
 from featurectl.compiler.times import SECOND, format_duration
@@ -29,7 +29,7 @@ def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
             "version": item.version,
             "series": [_series(series) for series in layout.series],
             "bytes_per_entity": {"one_event": layout.row_bytes(False, 1), "most": layout.row_bytes(True)},
-            "features": [_cost(feature, item) for feature in item.features],
+            "features": [_cost(feature, layout) for feature in item.features],
             "variable_size": any(f.type.is_blob or f.type.item == STRING for f in item.features),
             "expiry_seconds": layout.expiry and layout.expiry // SECOND,
             "flink_sql": [*sql.views, *sql.inserts],
@@ -50,9 +50,9 @@ def _explain(plan: Plan, kind: str, item: Declaration) -> dict[str, Any]:
     return report
 
 
-def _cost(feature: Feature, view: View) -> dict[str, Any]:
+def _cost(feature: Feature, layout: Layout) -> dict[str, Any]:
     """What its state adds to a row. Features that share a state pay for it once."""
-    [series] = [series for series in layout_of(view).series if feature.name in series.offsets]
+    [series] = [series for series in layout.series if feature.name in series.offsets]
     parts = [part for part in series.parts if part.offset == series.offsets[feature.name]]
     return {
         "name": feature.name,

@@ -39,11 +39,12 @@ def listing(project: Project) -> list[Listed]:
     return found
 
 
-def newly_broken(project: Project, old: Plan, new: Plan) -> tuple[Broken, ...]:
+def broken_by(project: Project, plan: Plan, since: Plan | None = None) -> tuple[Broken, ...]:
+    """The versions in use that the plan breaks, less any that the plan `since` had broken already."""
     return tuple(
         Broken(model.name, model.version, reason)
         for model in project.models.in_use()
-        if (reason := model.broken_by(new)) and not model.broken_by(old)
+        if (reason := model.broken_by(plan)) and not (since and model.broken_by(since))
     )
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan
 from featurectl.errors import FeaturectlError, StoreError
+from featurectl.lifecycle.models import broken_by
 from featurectl.lifecycle.project import Project
 from featurectl.offline.log import Log
 from featurectl.online.generations import Generation
@@ -96,9 +97,9 @@ def status(project: Project) -> Status:
         _add_services(report, project, project.stream(applied.namespace), plan)
     streamed = {view.name for view in plan.views if settings.kafka_servers and plan.source(view.source).topic}
     report.problems += _problems(report, streamed, settings.archive_seconds)
-    for model in project.models.in_use() if applied.version else ():
-        if reason := model.broken_by(plan):
-            report.problems.append(f"{model} gives no scores ({reason}): promote another, or run `featurectl rollback`")
+    for one in broken_by(project, plan) if applied.version else ():
+        fault = f"model `{one.model}` version {one.version} gives no scores ({one.reason})"
+        report.problems.append(f"{fault}: promote another, or run `featurectl rollback`")
     return report
 
 

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from featurectl.errors import InputError, NotFoundError, newer_format, suggest
 from featurectl.registry.database import Database
+from featurectl.registry.names import check_name
 
 FORMAT = 1
 ALL = "*"
@@ -55,10 +55,7 @@ class ApiKeys:
         """Returns the key, which nothing can show again."""
         from featurectl.registry.tables import keys
 
-        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
-            raise InputError(
-                f"{name!r} cannot name a key", "use up to 100 letters, digits, dots, dashes and underscores"
-            )
+        check_name(name, "key")
         if any(key.name == name for key in self.by_digest().values()):
             raise InputError(f"there is a key called `{name}` already", "choose another name; revoked keys keep theirs")
         secret = f"fck_{secrets.token_urlsafe(32)}"

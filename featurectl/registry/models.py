@@ -1,14 +1,13 @@
 """Models: their immutable versions, and the routing that says which of those are in use."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from featurectl.compiler.meaning import column_hashes
 from featurectl.compiler.plan import Plan
-from featurectl.errors import ConflictError, InputError, NotFoundError, newer_format, suggest
+from featurectl.errors import ConflictError, NotFoundError, newer_format, suggest
 from featurectl.registry.database import Database
 
 FORMAT = 1
@@ -67,11 +66,6 @@ class Routing:
     def without(self, version: int) -> "Routing":
         rest = replace(self, shadow=None) if self.shadow == version else self
         return Routing(rest.live, shadow=rest.shadow) if self.challenger == version else rest
-
-
-def check_name(name: str) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
-        raise InputError(f"{name!r} cannot name a model", "use up to 100 letters, digits, dots, dashes and underscores")
 
 
 class ModelRecords:
