@@ -17,7 +17,7 @@ NODE = {"num_cpus": 1, "object_store_memory": 200 << 20, "include_dashboard": Fa
 
 
 @pytest.fixture(scope="package")
-def cluster():
+def ray_cluster():
     """This process is connected to it, as that of a user who has called `ray.init` is."""
     import ray
     from ray.cluster_utils import Cluster
@@ -35,16 +35,16 @@ def cluster():
 
 
 @pytest.fixture
-def task_bytes(cluster, monkeypatch):
+def task_bytes(ray_cluster, monkeypatch):
     """Makes tasks so small that a little data needs many."""
     return lambda size: monkeypatch.setattr(shuffle, "_MOST_TASK_BYTES", size)
 
 
 @contextmanager
-def when_running(cluster, task, act):
+def when_running(ray_cluster, task, act):
     """Calls `act` with the first of the cluster's workers that is seen in that task, which one must be."""
     stop, seen = threading.Event(), []
-    raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in cluster.list_all_nodes()]
+    raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in ray_cluster.list_all_nodes()]
 
     def watch():
         while not stop.is_set():

@@ -138,7 +138,7 @@ def test_the_driver_writes_the_parts_if_the_nodes_cannot_see_the_file(shop, task
     assert is_local_result(shop, tmp_path / "out.parquet")
 
 
-def test_as_known_inclusive_and_empty(cluster, task_bytes, applied, folder, monkeypatch):
+def test_as_known_inclusive_and_empty(ray_cluster, task_bytes, applied, folder, monkeypatch):
     source = "entity key { k: string } source events { k: string  n: int  t: timestamp @time  a: timestamp @arrived }"
     more = "view w from events by key inclusive { n = count() over 1h }"
     store = applied(
@@ -187,7 +187,7 @@ def test_a_users_own_table_fills_two_stores(task_bytes, applied, folder, redis_u
         assert online(store) == online(cloud) == before
 
 
-def test_a_failure_leaves_the_old_output_and_the_old_rows(shop, cluster, tmp_path):
+def test_a_failure_leaves_the_old_output_and_the_old_rows(shop, ray_cluster, tmp_path):
     (store, folder), output = shop, tmp_path / "out.csv"
     store.materialize()
     before = online(store)
@@ -261,17 +261,18 @@ def test_an_unknown_engine_and_a_missing_extra(shop, monkeypatch):
         shop[0].materialize(engine="ray")
 
 
-def test_a_killed_worker_and_a_lost_node_change_nothing(shop, cluster, task_bytes, tmp_path):
+def test_a_killed_worker_and_a_lost_node_change_nothing(shop, ray_cluster, task_bytes, tmp_path):
     store = shop[0]
     store.materialize()
     before = online(store)
     task_bytes(600_000)
-    with when_running(cluster, "ray::build_tiles", kill):
+    with when_running(ray_cluster, "ray::build_tiles", kill):
         [report] = store.materialize(rebuild=True, engine="ray")
     assert (report.rows, online(store)) == (len(KEYS) - 1, before)
 
     # With the node go the pieces that it has dealt, which must be made again.
-    with when_running(cluster, "ray::sweep", lambda _: cluster.remove_node(next(iter(cluster.worker_nodes)))):
+    node = next(iter(ray_cluster.worker_nodes))
+    with when_running(ray_cluster, "ray::sweep", lambda _: ray_cluster.remove_node(node)):
         joined(shop, tmp_path / "out.parquet")
-    cluster.add_node(**NODE)
+    ray_cluster.add_node(**NODE)
     assert is_local_result(shop, tmp_path / "out.parquet")

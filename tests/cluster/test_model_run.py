@@ -40,7 +40,7 @@ def results(store, rows):
     return store.get_online_features("results", {"row": rows})
 
 
-def test_a_run_that_is_stopped_goes_on_with_no_duplicates(shop, cluster, monkeypatch):
+def test_a_run_that_is_stopped_goes_on_with_no_duplicates(shop, ray_cluster, monkeypatch):
     (store, folder), asked = shop, pa.table(request(ROWS) | {"row": range(ROWS)})
     pq.write_table(asked, folder / "rows.parquet")
 
@@ -51,7 +51,7 @@ def test_a_run_that_is_stopped_goes_on_with_no_duplicates(shop, cluster, monkeyp
     with pytest.raises(KeyboardInterrupt, match="131,072 events are in the log"):
         store.run_model("net", folder / "rows.parquet", "scores", at=NOW, on_progress=interrupt)
     with monkeypatch.context() as patch:
-        patch.setenv("FEATURECTL_RAY_ADDRESS", cluster.address)
+        patch.setenv("FEATURECTL_RAY_ADDRESS", ray_cluster.address)
         printed = run(folder, "model", "run", "net", "rows.parquet", "--into", "scores", "--at", NOW.isoformat())
     assert printed.stdout.splitlines() == [
         "Skipped 131,072 rows that an earlier run has scored.",
@@ -65,7 +65,7 @@ def test_a_run_that_is_stopped_goes_on_with_no_duplicates(shop, cluster, monkeyp
     assert_scores(results(store, some["row"])["scored__score"].to_pylist(), expected)
 
 
-def test_texts_become_embeddings(shop, cluster):
+def test_texts_become_embeddings(shop, ray_cluster):
     (store, folder), texts = shop, ["The flight left late.", "", "東京 " * 400, "Fog closed a runway."]
     store.register_text_model("embed", EMBEDDER)
     rows = [{"row": row, "text": text, "seen": "2020-01-01"} for row, text in enumerate(texts)]
@@ -94,7 +94,7 @@ def test_texts_become_embeddings(shop, cluster):
         ("", {"at": "2999-01-01"}, "`at` is in the future"),
     ],
 )
-def test_bad_input_writes_nothing(text, options, error, shop, cluster, tmp_path):
+def test_bad_input_writes_nothing(text, options, error, shop, ray_cluster, tmp_path):
     store, file = shop[0], tmp_path / "rows"
     file.write_text(text + "\n")
     before = [source.events for source in store.status().sources]

@@ -15,7 +15,7 @@ pytestmark = shares_ray
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ranking"
 
 
-def test_a_new_event_changes_the_next_ranking(cluster, tmp_path, monkeypatch):
+def test_a_new_event_changes_the_next_ranking(ray_cluster, tmp_path, monkeypatch):
     folder = shutil.copytree(EXAMPLE, tmp_path / "ranking", ignore=shutil.ignore_patterns(".*", "*.parquet"))
     monkeypatch.chdir(folder)
     use_threads(monkeypatch.setattr)
