@@ -29,6 +29,7 @@ from featurectl.serving.batching import Batcher, Waiting
 from featurectl.serving.listening import Keys
 from featurectl.serving.protocol import codes_of
 from featurectl.serving.queue import WorkQueue
+from featurectl.serving.warming import warm_pushes
 
 DEFAULT_SECONDS = 25.0
 _STORE_SECONDS = 1.0
@@ -61,6 +62,7 @@ class Desk:
         self.models = Models(self.project, self._feature_log)
         self.models.follow_all()
         self._lookups.warm()
+        warm_pushes(self.project.applied().plan, bool(self.settings.kafka_servers))
         self.retriever = Retriever(self.project, self._lookups, self._look_up)
         self._batcher = Batcher()
         self._reads = WorkQueue(4, self.settings.max_queue, _QUEUED_ROWS, _SMALL_ROWS)
