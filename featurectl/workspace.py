@@ -26,6 +26,10 @@ class Workspace:
         self.root = root.expanduser().resolve()
         if not self.root.is_dir():
             raise NotFoundError(f"{root} is not a folder", "name the folder that holds the project's .feat files")
+        try:
+            str(self.root).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"the path {str(self.root)!r} is not UTF-8", "rename the folder") from None
         self.own_settings = settings or load_settings(self.root)
         self.services_note = self.root / STATE_FOLDER / "stack" / "services.json"
         if services is None and (handed := json.loads(os.environ.get(SERVICES_VARIABLE, "{}")).get(str(self.root))):

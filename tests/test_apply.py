@@ -1,8 +1,11 @@
+import json
 import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
+import yaml
+from sqlalchemy import make_url
 
 from featurectl import ConflictError, FeatureStore, InputError, NotFoundError
 from tests.conftest import SOURCE, at, definitions, event, values, write_project
@@ -116,6 +119,33 @@ def test_feast_reads_the_plan_from_the_same_database(applied, folder):
     store.registry.delete_feature_view("v", "featurectl")
     applied(definitions("c = count()"))
     assert read(store) == [["key", "theirs"], ["v"], ["s"]]
+
+
+def test_quotes_line_breaks_and_paths_stay_text(tmp_path):
+    """In the project's folder, in columns' names, in literals, and in keys, ids and values."""
+    texts = ["'); DROP TABLE x; --", '";', "a\r\nb", "../../x", "a\0b", "*{a}?%s$1\\"]
+    key, value, tail = "../k'; --", 'x"; --', "".join(texts)
+    source = f"entity key {{ `{key}`: string }}"
+    source += f"source events {{ id: string @id  `{key}`: string  `{value}`: string  t: timestamp @time }}"
+    chosen = ", ".join(map(json.dumps, texts[1:]))
+    features = f"n = count() where `{value}` in ({chosen})  l = last(concat(`{value}`, {json.dumps(tail)}))"
+    folder = write_project(tmp_path / "a'\";\n[1]*?%41$HOME", definitions(features, source))
+    events = [{"id": text, key: text, value: text, "t": at(1)} for text in texts]
+    expected = [(int(text != texts[0]), text + tail) for text in texts]
+    with FeatureStore(folder) as store:
+        store.apply()
+        assert store.push("events", events * 2).duplicates == len(texts)
+        assert values(store.get_online_features("s", {key: texts})) == expected
+        joined = store.get_historical_features("s", {key: texts, "t": at(2)}, "t")
+        assert list(zip(joined["v__n"], joined["v__l"], strict=True)) == expected
+    for_feast = yaml.safe_load((folder / "feature_store.yaml").read_text())["registry"]["path"]
+    assert (make_url(for_feast).database, "$" in for_feast) == (f"{folder}/.featurectl/registry.db", False)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_folder_whose_name_is_not_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is not UTF-8"):
+        FeatureStore(write_project(tmp_path / "caf\udce9", SOURCE))
 
 
 def interrupt_apply(folder, text):

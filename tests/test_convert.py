@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from featurectl.compiler.types import BOOL, FLOAT, INT, STRING, TIMESTAMP, Type
-from featurectl.kernels.columns import arrow_type
+from featurectl.kernels.columns import LENGTH_BITS, arrow_type, from_slots
 from featurectl.kernels.convert import convert
 from featurectl.kernels.values import BadValue, read_value
 
@@ -86,3 +86,11 @@ def test_the_bulk_paths_agree_with_the_definition(value, type_):
         assert problems
     else:
         assert (array, problems) == (expected, {})
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 1), (2, 2), (4, 0)])
+def test_a_reference_outside_its_heap_is_not_followed(start, length):
+    heap, known = np.frombuffer(b"abc", np.uint8), np.ones(1, np.bool_)
+    assert from_slots(np.array([1 << LENGTH_BITS | 2]), known, STRING, heap).to_pylist() == ["bc"]
+    with pytest.raises(ValueError, match="outside its heap"):
+        from_slots(np.array([start << LENGTH_BITS | length]), known, STRING, heap)

@@ -13,9 +13,10 @@ _PLUGINS = "featurectl.feast_compat.stores"
 def write_feast_config(workspace: Workspace) -> None:
     """A file that the user wrote is left alone, and so is a folder that cannot be written to."""
     settings, path = workspace.settings, workspace.root / "feature_store.yaml"
-    file = sqlite_path(settings.registry_url, workspace.root)
-    # Feast would count a relative path from its working folder. Any other URL may hold a password.
-    registry = json.dumps(f"sqlite:///{file}", ensure_ascii=False) if file else "${FEATURECTL_REGISTRY_URL}"
+    registry = "${FEATURECTL_REGISTRY_URL}"  # A server's URL may hold a password.
+    if sqlite_path(settings.registry_url, workspace.root):
+        # Feast would count a relative path from its working folder, and misread a `?`, `%` or `$` that is not escaped.
+        registry = json.dumps(workspace.database_url(settings.registry_url), ensure_ascii=False)
     text = f"""{_HEADER}\
 project: "{settings.project}"
 provider: local
