@@ -1,5 +1,6 @@
 """The vectors of one index, by row number, and the search for those nearest to a query."""
 
+import math
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -73,12 +74,15 @@ class Neighbours:
             similarities = self._similarities(query, rows)
         return best(rows, similarities, k)
 
-    def descending(self, query: "Matrix", k: int, exact: bool, most: int) -> Iterator[tuple[Ints, Floats]]:
+    def descending(
+        self, query: "Matrix", k: int, exact: bool, most: int, share: float | None = None
+    ) -> Iterator[tuple[Ints, Floats]]:
         """Ever less similar blocks of up to `most` rows, until every row has been given once. There is at least one.
 
-        The first has a few more than `k`, which is enough for a filter that most rows pass.
+        The first is nearly always enough for `k` to pass a filter, if that `share` of rows do, or else nearly all.
         """
-        given, depth = np.zeros(0, np.int64), 3 * k + 100
+        first = math.ceil((k + 4 * math.sqrt(k) + 20) / (share or 1))
+        given, depth = np.zeros(0, np.int64), (first if share else 3 * k) + 100
         while True:
             is_last = 8 * depth >= self.count
             rows, similarities = self.nearest(query, len(self._is_live) if is_last else depth, exact)
@@ -86,7 +90,7 @@ class Neighbours:
             rows, similarities = rows[is_new], similarities[is_new]
             start = 0
             while start < max(len(rows), 1):
-                stop = start + min(max(k + k // 10 + 30, len(given) + start), most, _MOST_PER_BLOCK)
+                stop = start + min(max(first, len(given) + start), most, _MOST_PER_BLOCK)
                 yield rows[start:stop], similarities[start:stop]
                 start = stop
             if is_last:
@@ -112,12 +116,12 @@ class Neighbours:
     def _similarities(self, query: "Matrix", rows: Ints) -> Floats:
         found, step = np.empty(len(rows)), max(1, _NUMBERS_PER_STEP // self.size)
         for start in range(0, len(rows), step):
-            some = self._vectors.take(rows[start : start + step], 0).astype(np.float64)
+            some = self._vectors.take(rows[start : start + step], 0)
             if self._metric == "dot":
-                found[start : start + step] = np.einsum("ij,j->i", some, query.astype(np.float64))
+                found[start : start + step] = np.einsum("ij,j->i", some, query, dtype=np.float64)
             else:
-                some -= query
-                found[start : start + step] = np.einsum("ij,ij->i", some, some)
+                apart = np.subtract(some, query, dtype=np.float64)
+                found[start : start + step] = np.einsum("ij,ij->i", apart, apart)
         if self._metric == "cosine":
             return np.maximum(1 - found / 2, -1)
         return 0 - np.sqrt(found) if self._metric == "l2" else found
@@ -159,9 +163,11 @@ class Neighbours:
 
 
 def best(rows: Ints, similarities: Floats, k: int) -> tuple[Ints, Floats]:
-    """The `k` most similar, in order."""
+    """The `k` most similar, in order. Of equals, the lower row comes first."""
     if len(rows) > 2 * k:
         kept = similarities >= np.partition(similarities, -k)[-k]
         rows, similarities = rows[kept], similarities[kept]
-    order = np.lexsort((rows, -similarities))[:k]
-    return rows[order], similarities[order]
+    order = np.argsort(-similarities)
+    if (np.diff(similarities[order]) == 0).any():  # Only a tie needs the far slower sort.
+        order = np.lexsort((rows, -similarities))
+    return rows[order[:k]], similarities[order[:k]]

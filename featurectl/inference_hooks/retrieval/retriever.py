@@ -26,6 +26,8 @@ from featurectl.online.held import HeldRows
 
 LookUp = Callable[[str | Selection, Any, int | None], Answer]
 _REQUEST, _MOST_BYTES = "the request", 256 << 20
+_MOST_FILTERS, _LEAST_SHARE = 1_000, 0.08
+"""A filter that reads the request may be far looser next time, so a rarer one is not believed."""
 _STORED_TEXT_BYTES = 1 << 10
 """A guess, since a feature's length is known only once it is read."""
 
@@ -49,6 +51,8 @@ class Retriever:
     def __init__(self, project: Project, lookups: Lookups, look_up: LookUp) -> None:
         self._project, self._lookups, self.look_up = project, lookups, look_up
         self.indexes = Indexes(project)
+        self._shares: dict[Where, float] = {}
+        """Of the candidates that passed each filter last time. It tells how deep to search at first."""
 
     @property
     def plan(self) -> Plan:
@@ -132,8 +136,11 @@ class Retriever:
     ) -> tuple[Ints, Floats]:
         """It goes down the entities in order, so it finds `k` that pass however rare they are."""
         service = self._lookups.service(where)
-        shared, passed = _shared(asked.request, service.request, rows), []
-        for numbers, similarities in among.descending(query, search.k, search.exact, _rows_at_once(service, shared)):
+        shared, passed, seen = _shared(asked.request, service.request, rows), [], 0
+        blocks = among.descending(
+            query, search.k, search.exact, _rows_at_once(service, shared), self._shares.get(where)
+        )
+        for numbers, similarities in blocks:
             if time.monotonic() > asked.deadline:
                 hint = "allow longer, or collocate the views that `where` reads"
                 raise DeadlineError("the deadline passed before enough candidates had passed `where`", hint)
@@ -141,8 +148,12 @@ class Retriever:
             # An Arrow table keeps its number of rows, even if the condition reads none of its columns.
             passes = flags(self.look_up(where, pa.table(request), asked.at).arrays[-1])
             passed.append((numbers[passes], similarities[passes]))
-            if sum(len(some) for some, _ in passed) >= search.k:
+            seen += len(numbers)
+            if (count := sum(len(some) for some, _ in passed)) >= search.k:
                 break
+        if len(self._shares) > _MOST_FILTERS:
+            self._shares.clear()
+        self._shares[where] = max(count / max(seen, 1), _LEAST_SHARE)
         return best(np.concatenate([one[0] for one in passed]), np.concatenate([one[1] for one in passed]), search.k)
 
 
