@@ -210,3 +210,12 @@ def test_a_damaged_head_is_a_lost_store(applied, redis_url, damage):
         store.get_online_features("s", {"k": "a"})
     store.materialize()
     assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
+
+
+def test_two_urls_of_one_store_are_refused(applied, folder, redis_url):
+    applied(definitions("c = count()"), redis_url)
+    with (folder / "featurectl.toml").open("a") as file:
+        file.write(f'\n[online_stores]\nfar = "{redis_url}?socket_keepalive=yes"\n')
+    for rebuild in (False, True):
+        with pytest.raises(InputError, match="`main` and `far` are one store"):
+            FeatureStore(folder).materialize(rebuild=rebuild)

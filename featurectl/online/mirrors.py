@@ -1,9 +1,13 @@
 """Generations in several online stores. Each store has its own heads and roster, and they share the ids."""
 
+import secrets
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from featurectl.compiler.plan import View
+from featurectl.compiler.times import MINUTE
+from featurectl.errors import InputError
 from featurectl.online.generations import Advance, Generations, Head
 from featurectl.online.store import MAIN, OnlineStore, Writes
 
@@ -25,6 +29,10 @@ class Mirrors(Generations):
             for main, *others in zip(*(one.heads(views) for one in self.each.values()), strict=True)
         ]
 
+    def begin(self, view: View) -> str:
+        self._require_distinct()
+        return super().begin(view)
+
     def enrol(self, view: View, generation_id: str) -> None:
         for one in self.each.values():
             one.enrol(view, generation_id)
@@ -41,7 +49,19 @@ class Mirrors(Generations):
         )
 
     def collect(self, views: Collection[View]) -> int:
+        self._require_distinct()
         return max([one.collect(views) for one in self.each.values()])
+
+    def _require_distinct(self) -> None:
+        """Two URLs can reach one store, as any two nodes of a cluster do. Only a write shows it."""
+        key = f"{self._prefix}probe:{secrets.token_hex(8)}".encode()
+        with ExitStack() as undo:
+            for name, one in self.each.items():
+                if twin := one.store.read([key])[0].decode():
+                    hint = "give each a store of its own in `online_stores`, or leave one out"
+                    raise InputError(f"the online stores `{twin}` and `{name}` are one store: {one.store.name}", hint)
+                one.write(Writes([key], [name.encode()], MINUTE))
+                undo.callback(one.write, Writes([key], [b""]))
 
 
 def generations_in(stores: Mapping[str, OnlineStore], namespace: str) -> Generations:
