@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -139,14 +140,17 @@ class Pool:
             rows.context.execution_options.preserve_order = True
             rows = rows.repartition(target_num_rows_per_block=block_rows)
             rows = rows.map_batches(self.preparer.prepare, batch_size=None, batch_format="pyarrow", num_cpus=0.5)
-            rows = rows.map_batches(
-                Scorer,
-                fn_constructor_args=[_Load(self.model, self.settings, files)],
-                batch_size=None,
-                batch_format="pyarrow",
-                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors),
-                **wants,
-            )
+            with warnings.catch_warnings():
+                # Ray has no named parameter for `max_task_retries` yet.
+                warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+                rows = rows.map_batches(
+                    Scorer,
+                    fn_constructor_args=[_Load(self.model, self.settings, files)],
+                    batch_size=block_rows,  # Ray gives no GPU without one.
+                    batch_format="pyarrow",
+                    compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors),
+                    **wants,
+                )
             for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
                 for failure in table[_FAILURE].drop_null()[:1].to_pylist():
                     hint = "check the settings `model_*`, and that the values are like those that it was trained on"

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,7 @@ class Ran:
     duplicates: int = 0
     already_scored: int = 0
     """Rows that an earlier run has put in the log."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def run_model(
@@ -149,6 +150,7 @@ class _Run:
 
     def score(self, progress: Callable[[int, int], None]) -> None:
         tables = self._inputs()
+        self.result.warnings += self._reader.warnings
         if not self._missing:
             return
         total, held = self.result.already_scored + sum(self._missing.values()), None
