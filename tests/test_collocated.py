@@ -121,8 +121,10 @@ def test_it_follows_every_writer(kind, applied, collocating, folder, request, mo
     near, plain = collocating("v"), applied(TOTAL)
     assert held_totals(near) == [0, 0]
     loads = counted("loads")
-    near.push("events", [event("a", 1, 1)])
+    odd = "}*{a} '\";\r\n../"
+    near.push("events", [event("a", 1, 1), event(odd, 1, 7)])
     assert totals(near) == [1, 0]
+    assert held_totals(near, [odd]) == [7]
 
     (folder / "more.csv").write_text("id,k,x,n,t\n,b,2,,1970-01-01T00:00:02\n")
     plain.ingest("events", folder / "more.csv")
@@ -142,6 +144,7 @@ def test_it_follows_every_writer(kind, applied, collocating, folder, request, mo
 
     applied(definitions("total = sum(x * 10)"))
     assert totals(near) == held_totals(near) == [10, 20]
+    assert held_totals(near, [odd]) == [70]
     plain.rollback()
     assert totals(near) == held_totals(near) == [1, 2]
     plain.erase("key", {"k": "a"})

@@ -183,16 +183,15 @@ class HeldRows:
         """Each row's line of `_slots`, `_known` and `_times`. A damaged one is found by halving."""
         try:
             tiles = self._all.format.unpack(packed)
-            slots, known = self._all.finish(tiles, now)
+            values, flags = self._all.finish(tiles, now)
         except DamagedRowError:
             if len(packed) == 1:
                 return self._slots[[NO_ROW]], self._known[[NO_ROW]], np.array([_DAMAGED])
         else:
-            return slots.T, known.T, np.column_stack([tiles.newest, *self._spans.around(tiles, now)])
+            return values.T, flags.T, np.column_stack([tiles.newest, *self._spans.around(tiles, now)])
         half = len(packed) // 2
-        halves = zip(self._finished(packed[:half], now), self._finished(packed[half:], now), strict=True)
-        slots, known, spans = map(np.concatenate, halves)
-        return slots, known, spans
+        slots, known, spans = zip(self._finished(packed[:half], now), self._finished(packed[half:], now), strict=True)
+        return np.concatenate(slots), np.concatenate(known), np.concatenate(spans)
 
     def _make_room(self, size: int) -> None:
         """With no lock, as each array is the same as its replacement in every row that can be read."""

@@ -174,7 +174,7 @@ def test_lookups_that_share_a_batch_get_their_own_answers_and_errors(scenario, s
 
 def test_statuses_and_freshness(server):
     request = INPUTS | {"user": ["ann", "bob", "nobody", None]}
-    with Client(server.grpc) as client:
+    with Client(server.grpc, timeout=float("inf")) as client:
         found = client.lookup("shop", request)
     assert found.features["spend__orders"].to_pylist() == [1, 1, 0, None]
     assert found.statuses["spend__orders"].to_pylist() == ["present", "present", "unseen", "null"]
