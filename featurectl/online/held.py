@@ -7,9 +7,11 @@ finished values, and each row the stretch of time for which those hold. All else
 import sys
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
@@ -53,7 +55,8 @@ class HeldRows:
         self._all, self._spans = Features(view, kept_in(view)), Spans(layout_of(view), view.features)
         self._prepared: dict[tuple[str, ...], Features] = {}
         self._numbering, self._has_text = Numbering(), is_text([key.type for key in view.keys])
-        self._keys, self._packed = objects([None]), objects([b""])
+        self._keys: NDArray[Any] = objects([None]) if self._has_text else np.zeros(1, np.int64)
+        self._packed = objects([b""])
         self._revised, self._due = np.zeros(1, np.int64), np.full(1, INT_MAX)
         # A line for each row. With one for each feature, a lookup would miss the cache for every value that it reads.
         self._times = np.array([[INT_MIN, INT_MIN, INT_MAX]])
@@ -82,13 +85,14 @@ class HeldRows:
             return np.flatnonzero(self._times[: self.size, _NEWEST] != INT_MIN)
 
     def keys(self, rows: Ints) -> list[Key]:
-        """The reverse of `numbers`."""
+        """The reverse of `numbers`, for rows that have a key."""
         keys: list[Key] = self._keys[rows].tolist()
         return keys
 
     def key_columns(self, rows: Ints) -> dict[str, pa.Array]:
         """The keys as a request has them: a column for each of the view's."""
-        parts = split(self.keys(rows), [key.type for key in self.view.keys])
+        types = [key.type for key in self.view.keys]
+        parts = split(self.keys(rows), types) if self._has_text else [pa.array(self._keys[rows], mask=rows == NO_ROW)]
         return {key.name: key_array(part, key.type) for key, part in zip(self.view.keys, parts, strict=True)}
 
     def newest(self, rows: Ints) -> Ints:

@@ -1,5 +1,6 @@
 """What the routes of `Retrieve` and `Rank` do, whichever protocol they speak."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -45,7 +46,7 @@ async def retrieve(
     reply: Callable[[Mapping[str, pa.Array]], _Reply],
 ) -> _Reply:
     access.require_read(call.key, service)
-    _require_scope(desk, call, search, service)
+    await _require_scope(desk, call, search, service)
     attached, asked = desk.service(Attached(search.index, service)), _asked(call, request, at)
     call.subject = search.index
     embedded = await _embedded(desk, call, search, request, at)
@@ -72,7 +73,7 @@ async def rank(
             columns = TEXT_COLUMNS[model.kind]
             scoring = await desk.prepare_texts(call, request, columns, 0, lambda: ranking.start(deployment, None))
         elif search:
-            _require_scope(desk, call, search, model.service)
+            await _require_scope(desk, call, search, model.service)
             with ranking.stage("embed"):
                 embedded = await _embedded(desk, call, search, request, at)
             service = desk.service(model.service)
@@ -112,7 +113,7 @@ def _reads_all(call: Call) -> bool:
     return access.may_read(call.key, ALL)
 
 
-def _require_scope(desk: Desk, call: Call, search: Search, service: str | None) -> None:
+async def _require_scope(desk: Desk, call: Call, search: Search, service: str | None) -> None:
     """A filter could be used to guess a feature's value, so it may name only what the key could look up."""
     if call.key is None or _reads_all(call):
         return
@@ -129,7 +130,7 @@ def _require_scope(desk: Desk, call: Call, search: Search, service: str | None) 
         access.require_features(key, plan, features)
     if search.where is not None:
         try:
-            bound = Where(search.where, attached).bind(plan)
+            bound = await asyncio.to_thread(Where(search.where, attached).bind, plan)
         except InputError as error:  # Its hint may list what the key may not read.
             raise InputError(error.message, "name the features of the services that this key may read") from None
         access.require_features(key, plan, bound.features)
