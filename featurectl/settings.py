@@ -129,9 +129,14 @@ def load_settings(root: Path) -> Settings:
         ) from None
 
 
+def path_in(root: Path, written: str) -> Path:
+    """A relative path counts from the project folder. No shell has read the settings, so `~/` is expanded here."""
+    return Path.home() / written[2:] if written.startswith("~/") else root / written
+
+
 def sqlite_path(url: str, root: Path) -> Path | None:
-    """The file that a `sqlite:///` URL names, with relative paths counted from the project folder."""
-    return root / url.removeprefix("sqlite:///") if url.startswith("sqlite:///") else None
+    """The file that a `sqlite:///` URL names."""
+    return path_in(root, url.removeprefix("sqlite:///")) if url.startswith("sqlite:///") else None
 
 
 def check_url(url: str, at_signs: int) -> None:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from featurectl.errors import InputError, NotFoundError
 from featurectl.postgres import advisory_lock
-from featurectl.settings import STATE_FOLDER, Settings, check_url, load_settings, sqlite_path
+from featurectl.settings import STATE_FOLDER, Settings, check_url, load_settings, path_in, sqlite_path
 from featurectl.stackfile import read_note
 
 SERVICES_VARIABLE = "_FEATURECTL_SERVICES"
@@ -61,7 +61,7 @@ class Workspace:
             return folder.rstrip("/")
         if "://" in folder:
             raise InputError("the setting `warehouse` names no known storage", "give a folder, or s3://BUCKET/PREFIX")
-        return str(self.root / folder)
+        return str(path_in(self.root, folder))
 
     def folder(self, name: str) -> Path:
         path = self.root / STATE_FOLDER / name
@@ -72,6 +72,10 @@ class Workspace:
         """The URL for SQLAlchemy, with a SQLite file's path made absolute and its folder in place."""
         path = sqlite_path(url, self.root)
         if path is None:
+            if url.startswith("sqlite://"):  # SQLAlchemy would take it for a database in memory, or for a host.
+                raise InputError(
+                    "a sqlite:// URL in the settings names no file", "write sqlite:///PATH, with three slashes"
+                )
             check_url(url, 0)
             return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         from sqlalchemy import URL

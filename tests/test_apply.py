@@ -148,6 +148,21 @@ def test_a_folder_whose_name_is_not_text_is_refused(tmp_path):
         FeatureStore(write_project(tmp_path / "caf\udce9", SOURCE))
 
 
+@pytest.mark.parametrize("setting", ["REGISTRY_URL", "CATALOG_URL"])
+def test_a_sqlite_url_with_no_file_is_refused(applied, monkeypatch, setting):
+    monkeypatch.setenv(f"FEATURECTL_{setting}", "sqlite://")
+    with pytest.raises(InputError, match="three slashes"):
+        applied(SOURCE)
+
+
+def test_a_tilde_in_a_setting_is_the_home_folder(applied, monkeypatch, tmp_path):
+    for name, value in {"WAREHOUSE": "~/logs", "REGISTRY_URL": "sqlite:///~/registry.db"}.items():
+        monkeypatch.setenv(f"FEATURECTL_{name}", value)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    applied(SOURCE)
+    assert {path.name for path in tmp_path.iterdir()} >= {"logs", "registry.db"}
+
+
 def interrupt_apply(folder, text):
     def interrupt(view):
         raise KeyboardInterrupt
