@@ -18,6 +18,7 @@ PAIR, BAD = Type("vector", 2), "<refused>"
 NOON = datetime(2024, 1, 31, 12, tzinfo=UTC)
 CASES = {
     INT: [
+        (np.timedelta64(5, "ns"), BAD),
         ("7", 7), (" +7 ", 7), ("7.0", 7), ("1e3", 1000), (7.0, 7), (np.int32(7), 7), ("NA", None), ("", None),
         ("null", None), (math.nan, None), (pd.NA, None), (2**63 - 1, 2**63 - 1), ("9223372036854775808", BAD),
         (2**63, BAD), ("7.5", BAD), (7.5, BAD), ("0x10", BAD), ("1_0", BAD), (True, BAD), (1e18, BAD), (".0", 0),

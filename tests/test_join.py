@@ -63,6 +63,7 @@ def test_push_takes_each_kind_of_frame(store, make):
         ({"k": ["a"], "t": ["03/04/2024"]}, "row 1, column `t`: '03/04/2024' is not a time"),
         ({"k": ["a"], "t": [at(1)], "v__c": [1]}, "already has a column `v__c`"),
         ({"k": ["a"], "t": [at(1), at(2)]}, "differ in length"),
+        (pl.Series(["a"]), "row 1: 'a' is not a dict"),
         ("spine.csv", "cannot be of type str"),
     ],
 )

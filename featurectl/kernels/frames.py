@@ -138,12 +138,19 @@ def frame_of(data: Any, what: str, declared: Iterable[Column] = ()) -> Frame:
         return _Pandas(data, data.columns, len(data))
     if _is(data, "polars", "DataFrame") or _is(data, "polars", "LazyFrame"):
         return _Polars(data)
-    if hasattr(data, "__arrow_c_stream__"):
+    if hasattr(data, "__arrow_c_stream__") and not _is_column(data):
         return frame_of(pa.table(data), what)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return Records(data, what)
     hint = "give a list of dicts, a dict of lists, or a pandas, Polars or Arrow table"
     raise InputError(f"{what} cannot be of type {type(data).__name__}", hint)
+
+
+def _is_column(data: Any) -> bool:
+    """Of the things that give an Arrow stream, one that has values rather than rows."""
+    if _is(data, "polars", "Series"):
+        data = data.to_arrow()
+    return isinstance(data, pa.Array | pa.ChunkedArray) and not pa.types.is_struct(data.type)
 
 
 def _is(data: Any, module: str, name: str) -> bool:

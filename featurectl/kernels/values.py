@@ -40,7 +40,7 @@ def read_value(value: Any, type_: Type) -> Any:
             raise BadValue("is not UTF-8 text") from None
     if isinstance(value, np.datetime64):
         return None if np.isnat(value) else _time(value.astype("datetime64[us]").item(), type_)
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not isinstance(value, np.timedelta64):  # That may give a bare count.
         value = value.item()
     if isinstance(value, str) and type_ != STRING:
         value = value.strip()
