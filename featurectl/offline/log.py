@@ -13,6 +13,7 @@ from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table, Transaction
+from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.update.snapshot import ExpireSnapshots
 
 from featurectl.compiler.plan import Source
@@ -217,10 +218,23 @@ class Log:
     @contextmanager
     def _transaction(self) -> Iterator[Transaction]:
         try:
-            with self._table.transaction() as transaction:
+            with _Transaction(self._table) as transaction:
                 yield transaction
         except (CommitFailedException, ValidationException):
             raise contended(self.source) from None
+
+
+class _Transaction(Transaction):
+    """PyIceberg's copies all of the table's metadata each time that it looks at it, which is half of a commit."""
+
+    _seen: tuple[TableMetadata, tuple[object, ...], TableMetadata] | None = None
+
+    @property
+    def table_metadata(self) -> TableMetadata:
+        seen, base, updates = self._seen, self._table.metadata, self._updates
+        if not seen or seen[0] is not base or seen[1] is not updates:
+            seen = self._seen = base, updates, super().table_metadata
+        return seen[2]
 
 
 def detached(table: Table) -> Table:
