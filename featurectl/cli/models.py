@@ -145,6 +145,8 @@ def run(
         )  # fmt: skip
     if as_json:
         return print_json(ran)
+    for warning in ran.warnings:
+        note(f"warning: {warning}")
     if ran.already_scored:
         print(f"Skipped {counted(ran.already_scored, 'row')} that an earlier run has scored.")
     dropped = f", and dropped {counted(ran.duplicates, 'duplicate')}" if ran.duplicates else ""
