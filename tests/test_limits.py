@@ -1,5 +1,7 @@
 """Past each stated limit there is a clear refusal, within a cap on memory and on processor time."""
 
+import asyncio
+import gzip
 import json
 import math
 import resource
@@ -12,6 +14,8 @@ import pytest
 from featurectl import FeaturectlError, FeatureStore
 from featurectl.compiler.binder import compile_files
 from featurectl.dsl.diagnostics import File
+from featurectl.serving.desk import Desk
+from featurectl.serving.http_routes import http_app
 from featurectl.settings import Settings
 from featurectl.streaming.messages.incoming import Decoder
 from tests.conftest import SOURCE, definitions, event, write_project
@@ -53,6 +57,24 @@ def ingest(store, folder):
     store.ingest("events", folder / "f.jsonl")
 
 
+def ingest_csv(store, folder):
+    (folder / "f.csv.gz").write_bytes(gzip.compress(b"id,k,x,n,t\n") + gzip.compress(b"a" * HUGE, 1) * 200)
+    store.ingest("events", folder / "f.csv.gz")
+
+
+def request(rows):
+    """To the server's own HTTP routes, in this process so that the cap is on them."""
+
+    def run(_, folder):
+        call = {"type": "http", "method": "POST", "path": "/v1/services/s/features", "headers": [], "query_string": b""}
+        given, sent = asyncio.Queue(), asyncio.Queue()
+        given.put_nowait({"type": "http.request", "body": b'{"request": {"k": [%s1]}}' % (b"1," * (rows - 1))})
+        asyncio.run(http_app(Desk(folder, folder, "never"))(call, given.get, sent.put))
+        raise FeaturectlError(f"{sent.get_nowait()['status']} {json.loads(sent.get_nowait()['body'])['detail']}")
+
+    return applied(run)
+
+
 DOUBLING = "service long { input a0: string " + lines("a{next} = concat(a{n}, a{n})", 60) + "}"
 CASES = {
     "a large file": (feat(lambda: "#" * 50_000_000), "features.feat is over 1,000,000 bytes"),
@@ -73,6 +95,9 @@ CASES = {
     "a pushed string": (applied(lambda store, _: store.push("events", [event("a", 1, id="a" * HUGE)])), "16,777,215"),
     "a key in a file": (applied(ingest), "16,777,215"),
     "a key in a request": (applied(lambda store, _: store.get_online_features("s", {"k": "a" * HUGE})), "16,777,215"),
+    "a row of a file": (applied(ingest_csv), "no row longer than 16 MiB"),
+    "a request's rows": (request(7_900_000), "413 the request has 7,900,000 rows, and the most is 100,000"),
+    "a request's bytes": (request(20_000_000), "413 the body is over 16,000,000 bytes"),
     "a large message": (message(lambda: b'{"t": 1, "more": "%s"}' % (b"a" * HUGE)), "over 16,000,000 bytes"),
     "a nested message": (message(lambda: b'{"t": 1, "a": ' + b'{"a":' * 200_000), "not JSON"),
 }

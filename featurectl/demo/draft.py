@@ -21,13 +21,14 @@ from featurectl.dsl.grammar import RESERVED
 from featurectl.errors import InputError
 from featurectl.offline.readers import open_reader
 from featurectl.offline.readers.base import Reader
-from featurectl.offline.readers.headers import loose
+from featurectl.offline.readers.headers import VALUE, loose
 from featurectl.offline.readers.style import Style, flag
 
 _FILE = "features.feat"
 _MOST_MEASURES = 3
+_CLOCK = re.compile(r"\d\d?:\d\d(:\d\d)?( ?[AP]M)?")
 _PARTIES = {"user", "customer", "client", "account", "member", "device", "driver", "patient", "player", "sensor"}
-_PARTIES |= {"buyer", "seller", "merchant", "store", "shop"}
+_PARTIES |= {"buyer", "seller", "merchant", "store", "shop", "card", "email", "kunde", "cliente", "klant"}
 
 
 class Draft(NamedTuple):
@@ -52,7 +53,7 @@ class _Drafter:
         for one in [one for one in found.columns if all(one is not kept for kept in self._columns.values())]:
             self.notes.append(f"{'.'.join(one.path)!r} is left out: no column can have its name or its values")
         titles = [one.path[0] for one in found.columns]
-        if 2 * sum(bool(re.fullmatch(r"-?\d[\d.,:/TZ+ -]*", title)) for title in titles) >= len(titles) > 0:
+        if 2 * sum(bool(VALUE.fullmatch(title)) for title in titles) >= len(titles) > 0:
             raise InputError(f"{reader.path} has no header: its first row holds values", "add a row of column names")
         if not found.rows or not self._columns:
             raise InputError(f"{reader.path} has no values to draft from", "name a file with a header and some rows")
@@ -60,6 +61,9 @@ class _Drafter:
         self._time = min(clocks, key=self._time_rank, default=None)
         self._bad_rows = max(found.broken_rows, self._columns[self._time].gaps if self._time else 0)
         self._key = self._choose_key()
+        if self._key in self._of_type(INT):
+            key = self._columns[self._key]
+            key.types, key.sample = [STRING], list(map(str, key.sample))  # The next file may have 007.
         self._source = _identifier(reader.path.name.partition(".")[0], "events")
         stem = _identifier(self._key or "", "key")
         self._entity = _fresh(_identifier(stem.removesuffix("_id"), "key"), [self._source])
@@ -106,6 +110,7 @@ class _Drafter:
             self.notes.append("no column holds the rows' times. If a number does, name its unit with `--epoch`")
         elif self._bad_rows:
             self.notes.append(f"{self._bad_rows:,} of the rows are broken or lack a past time, and will be set aside")
+        self.notes += self._split_time()
         is_guess = not (self._key and self._columns[key].is_named_as_key)
         self.notes += [f"no column is named like a key, so `{key}` is a guess"] * is_guess
         key_type = self._columns[key].types[0] if self._key else TIMESTAMP
@@ -117,6 +122,14 @@ class _Drafter:
             f"view {self._view} from {self._source} by {self._entity} {{", *self._features(key, id_), "}\n",
             f"service {self._service} {{ use {self._view}.* }}\n",
         ])  # fmt: skip
+
+    def _split_time(self) -> list[str]:
+        """Events at midnight would be seen too early, by a spine's rows of the same day."""
+        if not self._time or any(one.hour or one.minute for one in self._columns[self._time].sample):
+            return []
+        texts = {name: self._columns[name].sample[:100] for name in self._of_type(STRING)}
+        clocks = [name for name, some in texts.items() if some and all(map(_CLOCK.fullmatch, some))]
+        return [f"events count from midnight: put `{self._time}` and `{name}` in one column" for name in clocks[:1]]
 
     def _features(self, key: str, id_: str | None) -> list[str]:
         others = [name for name, one in self._columns.items() if name not in (key, id_, self._time) and one.sample]

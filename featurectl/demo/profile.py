@@ -20,14 +20,20 @@ from featurectl.kernels.convert import Raw, convert, python_values
 from featurectl.kernels.values import NULL_WORDS
 from featurectl.offline.fields import nested
 from featurectl.offline.readers.base import Batch, Reader
-from featurectl.offline.spelling import BLANKS, Spelling, dates, looks, text_of
+from featurectl.offline.spelling import Spelling, bools, clocks, dates, looks, numbers
+from featurectl.offline.spelling.advice import BLANKS
+from featurectl.offline.spelling.texts import text_of
 
 Path = tuple[str, ...]
 """A column's name, and then those of the fields inside it."""
 _SAMPLE, _DEEPEST = 5_000, 5
+_YEAR_2000 = 946_684_800 * times.SECOND
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _TIME_WORDS = {"time", "timestamp", "datetime", "date", "day", "ts", "t", "at", "epoch", "created", "updated", "when"}
-_KEY_WORDS = {"id", "key", "code", "uuid", "sku", "zip", "phone"}
+_TIME_WORDS |= {"datum", "zeit", "zeitstempel", "zeitpunkt", "fecha", "data", "horodatage", "unixtime", "eventtime"}
+_KEY_WORDS = {"id", "key", "code", "uuid", "sku", "email", "no", "nr", "number"}
+_KEY_ENDINGS = ("nummer", "userid", "customerid")
+_LABEL_WORDS = {"zip", "zipcode", "postcode", "plz", "phone"}
 _KINDS = {bool: BOOL, int: INT, float: FLOAT, Decimal: FLOAT, str: STRING, bytes: STRING}
 
 
@@ -48,7 +54,12 @@ class Profile:
 
     @property
     def is_named_as_key(self) -> bool:
-        return bool(_KEY_WORDS.intersection(self.words[-1:]))
+        return any(word in _KEY_WORDS or word.endswith(_KEY_ENDINGS) for word in self.words[-1:])
+
+    @property
+    def is_named_as_label(self) -> bool:
+        """Its digits are no amount."""
+        return self.is_named_as_key or bool(_LABEL_WORDS.intersection(self.words[-1:]))
 
     @property
     def is_named_as_time(self) -> bool:
@@ -84,6 +95,10 @@ def profile(reader: Reader) -> Profiled:
         column.types = _candidates(column, seen[column.path], found[column.path], reader)
         if column.types[:1] not in ([], [STRING]):
             reader.nulls += sorted(seen[column.path].blanks - set(reader.nulls))
+    if not any(TIMESTAMP in column.types for column in columns):
+        counts = (one for one in columns if one.types[:1] in ([INT], [FLOAT]))
+        if clock := next((one for one in counts if _are_recent_times(seen[one.path].first, reader)), None):
+            clock.types.insert(0, TIMESTAMP)
     while (result := _tried(reader, columns)) is None:
         pass
     return result
@@ -105,7 +120,7 @@ def _leaves(path: Path, raw: Raw) -> Iterator[tuple[Path, Raw]]:
 
 
 def _see(seen: _Seen, raw: Raw) -> None:
-    raw, text = text_of(raw, False)
+    raw, text = text_of(raw)
     is_blank = pc.match_substring_regex(text, f"^(?:{BLANKS})$")
     seen.blanks |= set(text.filter(is_blank).unique().to_pylist()) - set(NULL_WORDS)
     text = looks.without_nulls(text.filter(pc.invert(is_blank)))
@@ -125,18 +140,28 @@ def _kind(value: Any) -> Type | None:
 
 def _candidates(column: Profile, seen: _Seen, look: looks.Look | None, reader: Reader) -> list[Type]:
     kinds = set(seen.kinds)
-    if STRING in kinds and (reader.separator or reader.is_sheet):  # Elsewhere, text is text on purpose.
-        kinds = kinds - {STRING} | {look[0] if look else FLOAT}
+    if STRING in kinds and reader.is_untyped:
+        kinds = kinds - {STRING} | {_spelled_type(seen.first) if look == looks.TEXT else look[0] if look else FLOAT}
     is_number = bool(kinds) and kinds <= {INT, FLOAT}
     fits_int = not seen.text.has_values or (look or (FLOAT, ""))[0] == INT
     types: list[Type] = [INT, FLOAT][FLOAT in kinds or not fits_int :] if is_number else []
     if kinds and kinds <= {BOOL} | {kind for kind in kinds if kind and kind.size}:
         types = [kind for kind in kinds if kind]
-    if is_number and column.is_named_as_key:
+    if is_number and column.is_named_as_label:
         types = [STRING, *types]  # The next file may have 007.
     elif (column.is_named_as_time or not is_number) and _has_times(seen.first, is_number, column, reader):
         types = [TIMESTAMP, *types]
     return [] if None in kinds else [*types, STRING]
+
+
+def _spelled_type(values: list[Any]) -> Type:
+    """Of text that is not plainly a number or a bool, but that `ingest` can read as one."""
+    text = text_of(values)[1].drop_null()
+    if set(bools.reading(text).to_pylist()) == {"true", "false"}:
+        return BOOL
+    is_amount = pc.match_substring_regex(text, rf"[.,]\d\d?\)?-?$|{numbers.CURRENCY}").true_count
+    is_code = pc.match_substring_regex(text, r"^0\d|\d{16}|^[A-Z]+\d+$").true_count
+    return FLOAT if is_amount and not is_code and any(not one.null_count for one in numbers.readings(text)) else STRING
 
 
 def _has_times(values: list[Any], is_number: bool, column: Profile, reader: Reader) -> bool:
@@ -148,6 +173,13 @@ def _has_times(values: list[Any], is_number: bool, column: Profile, reader: Read
     if not column.is_named_as_time:  # Digits alone may be a phone number.
         is_time &= ~known_in(convert("", values, FLOAT)[0])
     return bool(is_time.any() and is_time.mean() >= 0.8)
+
+
+def _are_recent_times(values: list[Any], reader: Reader) -> bool:
+    """For numbers whose name does not say that they are times."""
+    found, _ = convert("", clocks.from_epoch(values, reader.style.epoch) if reader.style.epoch else values, TIMESTAMP)
+    micros = raw_values(found.drop_null(), np.int64)
+    return len(micros) == len(values) > 0 and bool(micros.min() >= _YEAR_2000 and micros.max() <= times.now())
 
 
 def _tried(reader: Reader, profiles: list[Profile]) -> Profiled | None:
@@ -176,10 +208,10 @@ def _tried(reader: Reader, profiles: list[Profile]) -> Profiled | None:
             one.gaps += len(typed[name]) - len(values)
             one.sample += values[: _SAMPLE - len(one.sample)].to_pylist()
     # Without a time a row is no event, so a time column keeps its type in spite of a few bad values.
-    clocks = [name for name, one in by_name.items() if one.types[0] == TIMESTAMP]
-    misfits = [name for name in bad if clocks != [name] or bad[name] > max(1, result.rows // 5)]
-    if len(misfits) > 1 and set(clocks) <= set(misfits):
-        misfits = [name for name in misfits if name != min(clocks, key=bad.__getitem__, default=None)]
+    timed = [name for name, one in by_name.items() if one.types[0] == TIMESTAMP]
+    misfits = [name for name in bad if timed != [name] or bad[name] > max(1, result.rows // 5)]
+    if len(misfits) > 1 and set(timed) <= set(misfits):
+        misfits = [name for name in misfits if name != min(timed, key=bad.__getitem__, default=None)]
     for name in misfits:
         by_name[name].types.pop(0)
     result.broken_rows += bad.total()

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler.plan import Column
-from featurectl.compiler.types import FLOAT, INT, STRING
-from featurectl.errors import InputError, suggest
+from featurectl.compiler.types import STRING
+from featurectl.errors import InputError
 from featurectl.kernels.columns import known_in, whole
 from featurectl.kernels.convert import Converted, Converter, Problem, Raw, convert, convert_columns
 from featurectl.kernels.frames import Frame
@@ -20,9 +19,9 @@ from featurectl.offline.readers.base import Batch, Reader
 from featurectl.offline.readers.csv import CsvReader
 from featurectl.offline.readers.parquet import ParquetReader
 from featurectl.offline.spelling import Spelling, looks
+from featurectl.offline.spelling.texts import merged, text_of
+from featurectl.offline.spine_types import MEND, csv_types, record_types
 from featurectl.offline.writers import json_value
-
-_MEND = "correct the value, or drop the row"
 
 
 def typed_spine(frame: Frame, columns: Sequence[Column], time: str) -> dict[str, pa.Array]:
@@ -30,7 +29,7 @@ def typed_spine(frame: Frame, columns: Sequence[Column], time: str) -> dict[str,
         {column.name: frame.require(column.name, "the spine") for column in columns}, columns, time
     )
     for row, problem in problems.items():
-        raise InputError(f"the spine, row {row + 1}, {problem}", _MEND)
+        raise InputError(f"the spine, row {row + 1}, {problem}", MEND)
     return typed
 
 
@@ -61,9 +60,9 @@ class SpineFile:
         self._keep_text = keep_text and isinstance(reader, CsvReader)
         self._types: dict[str, Any] = {}
         if isinstance(reader, CsvReader):
-            self._types = self._csv_types()
+            self._types = csv_types(reader, columns, self._keep_text)
         elif not isinstance(reader, ParquetReader):
-            self._types = self._json_types()
+            self._types = record_types(reader, self._required)
 
     def slices(self, memory: int, extra_bytes_per_row: int) -> Iterator[Slice]:
         """At least one slice. Each fits in `memory` along with its features."""
@@ -89,7 +88,7 @@ class SpineFile:
         for batch, raw in self._batches():
             typed, problems = convert_spine(raw, self._columns, self._time, spelling.convert)
             for bad in batch.locate(problems):
-                raise InputError(str(bad), _MEND)
+                raise InputError(str(bad), MEND)
             own = {name: self._own(batch, name, column, typed) for name, column in (raw | spelling.texts).items()}
             yield Slice(pa.table(own), typed)
 
@@ -100,62 +99,18 @@ class SpineFile:
             return typed[name]
         type_ = self._types[name]
         if isinstance(type_, tuple):
-            array, problems = convert(name, looks.plain(raw, type_[1]), STRING if self._keep_text else type_[0])
+            raw, text = text_of(raw) if self._reader.is_sheet else (raw, raw)
+            plain = merged(raw, text, looks.plain(text, type_[1])) if type_[1] else raw
+            array, problems = convert(name, plain, STRING if self._keep_text else type_[0])
             for bad in batch.locate(problems):
-                raise InputError(str(bad), "name the file's encoding with `--encoding`, or save it as UTF-8")
+                hint = "name the file's encoding with `--encoding`, or save it as UTF-8"
+                raise InputError(str(bad), MEND if self._reader.is_sheet else hint)
             return array
         if type_ is None:
             for bad in batch.locate({row: value for row, value in enumerate(raw) if isinstance(value, Problem)}):
-                raise InputError(str(bad), _MEND)
+                raise InputError(str(bad), MEND)
             return pa.array([_as_text(value) for value in raw], pa.string())
         return pa.array(raw, type_)
-
-    def _csv_types(self) -> dict[str, Any]:
-        reader, told, seen = self._reader, self._reader.style.decimal, dict[str, looks.Looks]()
-        numbers = [column.name for column in self._columns if column.type in (INT, FLOAT)]
-        for batch in reader.batches(None, self._required):
-            for name in batch.frame.names:
-                column = seen.setdefault(name, looks.Looks())
-                if name in self._required and name not in numbers:
-                    column.left.clear()
-                elif name in reader.unnamed or not (self._keep_text and reader.separator == "," and not told):
-                    column.see(whole(batch.frame.column(name)))
-            # In CSV to CSV, only numbers with decimal commas are rewritten.
-            shown = {column.marks[0] for column in seen.values() if len(column.marks) == 1}
-            if self._keep_text and not (told or "," in shown or (reader.separator == ";" and not shown)):
-                for column in seen.values():
-                    column.left.clear()
-            is_sure = all(seen[name].has_values for name in reader.unnamed & seen.keys())
-            if is_sure and not any(column.left for column in seen.values()):
-                break
-        types = {}
-        for name, look in looks.settled(seen, reader).items():
-            if not look and name not in self._required:
-                reader.warn(f": `{name}` stays text, as nothing settles its decimal mark. `--decimal` names it")
-            if seen[name].has_values or name not in reader.unnamed:
-                types[name] = look if look and name not in self._required else looks.TEXT
-        return types
-
-    def _json_types(self) -> dict[str, Any]:
-        """None for a column whose values have no type in common. It is written out as text."""
-        types: dict[str, Any] = {}
-        for batch in self._reader.batches(None, self._required):
-            for bad in batch.locate({}):
-                raise InputError(str(bad), _MEND)
-            for name in batch.frame.names:
-                so_far, types[name] = types.get(name, pa.null()), None
-                values = batch.frame.column(name)
-                # Arrow would take true for 1.0 among floats, and Parquet has no struct without fields.
-                with suppress(pa.ArrowException, OverflowError, TypeError):
-                    found = pa.array(values).type
-                    if not {bool, float} <= set(map(type, values)) and "struct<>" not in str(found):
-                        schemas = [pa.schema({name: type_}) for type_ in (so_far, found)]
-                        types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        for name in self._required:
-            if types and name not in types:
-                raise InputError(f"{self._reader.path} has no column `{name}`", suggest(name, types, "file's columns"))
-        types = {name: type_ for name, type_ in types.items() if type_ != pa.null() or name not in self._reader.unnamed}
-        return types or dict.fromkeys(self._required)
 
 
 def _as_text(value: Any) -> str | None:

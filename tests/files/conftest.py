@@ -9,8 +9,10 @@ import pytest
 
 from featurectl import FeatureStore
 from featurectl.offline import intake
+from featurectl.offline.join import spine_columns
 from featurectl.offline.readers import open_reader
 from featurectl.offline.readers.style import Style
+from featurectl.offline.spines import SpineFile
 from tests.conftest import write_project
 
 PROJECT = """
@@ -77,5 +79,20 @@ def read(store, tmp_path):
         reader = open_reader(saved(tmp_path, data), nulls, options.style)
         tables = list(intake._validated(reader, plan, plan.source(source), options, result, tmp_path / "bad.jsonl"))
         return [list(row.values()) for row in pa.concat_tables(tables).to_pylist()], result
+
+    return read
+
+
+@pytest.fixture
+def read_spine(store, tmp_path):
+    """The columns that `join` reads, those that it would pass on to a Parquet file, and the warnings."""
+    columns = spine_columns(store._project.applied().plan.service("s"), "at")
+
+    def read(data, nulls=(), **style):
+        reader = open_reader(saved(tmp_path, data), nulls, Style(**style))
+        [piece] = SpineFile(reader, columns, "at", False).slices(1 << 30, 0)
+        return pa.table(dict(zip(piece.own.column_names, piece.own.columns, strict=True)) | piece.typed), list(
+            reader.warnings
+        )
 
     return read

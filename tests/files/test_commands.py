@@ -101,7 +101,15 @@ DRAFTS = {
         ["id: string @id", 'card_user_id: string @path("card.userId")', "ts: timestamp @time", "e: vector(2)"],
     ),
     "users.xlsx": (workbook(Users=[["Name", "Age"], ["a", 30], ["b", 30]]), ["Name: string }", "loaded_at: timestamp"]),
-    "days.csv": ("Date,Time,Store,Country,Sold\n1/13/2024,10:00,7,NA,NA\n1/14/2024,11:00,7,NA,2\n", ["{ Store: int }"]),
+    "days.csv": (
+        "Date,Time,Store,Country,Sold\n1/13/2024,10:00,7,NA,NA\n1/14/2024,11:00,7,NA,2\n",
+        ["{ Store: string }"],
+    ),
+    "bank.csv": (
+        "Konto;Giro;2024;;\nKunde;Gebucht;Betrag;Storno\n"
+        "7;1706713509000;1.234,50 €;nein;\n7;1706713510000;-2,00 €;ja;\n",
+        ["{ Kunde: string }", "Gebucht: timestamp @time", "Betrag: float", "Storno: bool"],
+    ),
     "readings.csv": ("x,y\n0.5,1.5\n", ["entity key { loaded_at: timestamp }"]),
 }
 

@@ -50,6 +50,15 @@ SAME = {
     "spaces after separators": table(", "),
     "aligned": table(" | "),
     "trailing separators": TEXT.replace("\n", ",,\n"),
+    "separator after each row": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "separator after the header": f"{HEADER},\n{BODY}",
+    "R's row numbers": "".join(f'"{n}"\t' * bool(n) + line for n, line in enumerate(table("\t").splitlines(True))),
+    "sqlcmd": f"{HEADER}\n-------,----,------,-----,----,--\n{BODY}\n(3 rows affected)\n\t\n\x1a",
+    "psql": table(" | ").replace("\n", "\n--------+------\n", 1) + "(3 rows)\n",
+    "files end to end": TEXT.replace("\nNA", f"\n\ufeff{HEADER}\nNA"),
+    "formulas that keep zeros": table(user_id=['="007"', "NA", '"=""007"""']),
+    "bom saved as text": "\ufeff\xef\xbb\xbf" + TEXT,
+    "PowerShell": ("#TYPE System.Object\n" + dated("%d.%m.%Y %T")).replace("\n", "\r\n").encode("utf-16"),
     "bom": TEXT.encode("utf-8-sig"),
     **{name: TEXT.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
     "cp1252 title, gzip": gzip.compress(f"Übersicht für Köln\n{TEXT}".encode("cp1252")),
@@ -58,11 +67,17 @@ SAME = {
     "cr": TEXT.replace("\n", "\r"),
     "title": 'Sales, by city\n"Q1" to Q4,,,,,\n\n' + TEXT,
     "title with commas, semicolons": "a, b, c, d, e, f, g\n" + table(";"),
+    "title in braces": "{Sales}\n" + TEXT,
     "comments": "# Exported: 2024\n# " + TEXT,
     "two headers": "Who,,What,,,\n" + TEXT,
     "empty rows": f'\n{HEADER}\n\n,,,,,\n   \n"","","","","",""\n{BODY}, , , , ,\n',
     "header case": table(header=[f" {name.upper()} " if name < "j" else name.title() for name in NAMES]),
     "header words": table(header=["User ID", *NAMES[1:]]),
+    "header by R": table(header=["User.ID", *NAMES[1:]]),
+    "dollars": table(amount=['"$1,234.50"', "($0.25)", "$ 2.125"]),
+    "euros": table(";", amount=["1.234,50\u00a0€", "-0,25 €", "2,125"]),
+    "guarded minus": table(amount=["1234.5", "'-0.25", "2.125"]),
+    "pandas's bools": table(paid=["1.0", "0.0", ""]),
     "decimal commas": table(";", amount=COMMAS),
     "quoted decimal commas": table(amount=[f'"{text}"' for text in COMMAS]),
     "thousands points": table(";", amount=["1.234,50", *COMMAS[1:]], items=["1.200", "", "3"]),
@@ -77,7 +92,10 @@ SAME = {
         "%d/%m/%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%-m/%-d/%y %-H:%M:%S", "%d.%m.%Y, %H:%M:%S", "%d-%m-%Y %T.000",
         "%Y/%m/%d %T", "%d %b %Y %T", "%B %-d, %Y at %-I:%M:%S%p", "%d-%b-%y %T", "%a, %d %b %Y %T GMT", "%c",
         "%d/%b/%Y:%T %z", "%a %b %d %T %z %Y", "%Y-%m-%d %T +0000 UTC", "%Y%m%d%H%M%S", "%Y%m%dT%H%M%SZ",
+        "%d-%b-%y %I.%M.%S.%f %p", "%Y-%m-%d-%H.%M.%S.%f", "%-d.%-m.%Y klo %-H.%M.%S", "%b %d %Y %I:%M:%S:000%p",
     )},
+    "other languages": table(at=["4. März 2024 9:05 Uhr", "mercredi 31 juil. 2024 0:30:15", "1 de dic de 2024 12 PM"]),
+    "other clocks": table(at=["2024. 3. 4. 오전 9:05", "/Date(1722385815000)/", "2024-12-01 12h00"]),
     "told order": (dated("%y/%m/%d %T"), {"date_order": "ymd"}),
     "offsets": table(at=["4 Mar 2024 14:35 +05:30", "30 Jul 2024 8:30:15 pm GMT-4", "1 Dec 2024 12:00 PM"]),
     "epoch seconds": counted(1),
@@ -119,7 +137,37 @@ def test_it_gives_the_clean_files_events(name, read):
     assert [warning for warning in result.warnings if "cp1252" not in name or "Windows-1252" not in warning] == []
 
 
+# In a spine these are columns of its own, which stay text if they are not plainly numbers or bools.
+AS_TEXT = {"thousands commas": "items", "thousands spaces": "items", "told nulls": "paid", "pandas's bools": "paid"}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_it_gives_the_clean_files_spine(name, read_spine):
+    data, flags = case(SAME[name])
+    own, warnings = read_spine(data, **flags)
+    names = [column for column in NAMES if column != AS_TEXT.get(name)]
+    found = own.rename_columns([column.lower() for column in own.column_names]).select(names)
+    assert found.to_pylist() == [{column: record[column] for column in names} for record in RECORDS]
+    assert len(warnings) == ("cp1252" in name or name == "thousands commas")
+
+
+def beside(text, separator, *values):
+    """With one more column, which is not declared."""
+    return "".join(
+        f"{line}{separator}{value}\n" for line, value in zip(text.splitlines(), ["more", *values], strict=True)
+    )
+
+
+THOUSANDS = table("\t", amount=["1.234", "2", "3"])
 REFUSED = {
+    "point, tabs, commas beside": (beside(THOUSANDS, "\t", "1,5", "2", "3"), r"could be 1.234 or 1234.*\n.*--decimal"),
+    "point, tabs, dotted dates": (beside(THOUSANDS, "\t", *["31.01.2024"] * 3), r"could be 1.234 or 1234"),
+    "two currencies": (table(amount=["$1", "$2", "€3"]), r"line 4.*another currency than the \$"),
+    "a day with an offset": (table(at=["2024-01-31-05:00"] * 3), r"line 2.*is not a time"),
+    "percent": (table(amount=["1%"] * 3), r"line 2.*a percentage"),
+    "rounded epoch": (table(at=["1.70671E+12"] * 3), r"line 2.*rounded by a spreadsheet"),
+    "rounded epoch, told": ((table(at=["1.70671E+12"] * 3), {"epoch": "ms"}), r"line 2.*rounded by a spreadsheet"),
+    "commas with no quotes": (table(amount=COMMAS, user_id=["1", "2", "3"]), r"line 2: the header has 6 fields"),
     "order": (table(at=OPEN_DATES), r"line 2, column `at`: '03/04/2024' could be 2024-04-03 or 2024-03-04.*\n"
               r"hint: pass `--date-order dmy` or `--date-order mdy`$"),
     "short year": (table(at=["13/04/24"] * 3), r"2024-04-13 or 2013-04-24.*\n.*`--date-order ymd`"),
@@ -134,7 +182,7 @@ REFUSED = {
     "point in an int, tabs": (table("\t", amount=["1"] * 3, items=["1.000", "2", "3"]), r"could be 1.000 or 1000"),
     "bad groups": (table(amount=['"12,34,5"', "2", "3"]), r"line 2.*'12,34,5' is not a float"),
     "n/a": (table(amount=["1", "#N/A", "3"]), r"line 3.*`--null`"),
-    "serial days": (table(at=["45355"] * 3), r"line 2.*'45355' could be.*`--epoch`"),
+    "serial days": (table(at=["45355"] * 3), r"line 2.*'45355' could be.*`--epoch excel`"),
     "zone name": (table(at=["2024-03-04 10:05 CST"] * 3), r"line 2.*`--timezone`"),
     "repeated": ((table(at=[*BERLIN[:2], "27.10.2024 02:30"]), {"timezone": "Europe/Berlin"}),
                  r"line 4.*'27.10.2024 02:30' happens twice in Europe/Berlin.*`--clock-change earlier`"),
@@ -143,7 +191,7 @@ REFUSED = {
     "no such encoding": ((TEXT, {"encoding": "rot13"}), r"not a text encoding"),
     "cyrillic": (table(city=["Москва"] * 3).encode("cp1251"), r"does not look like Windows-1252\n.*--encoding"),
     "polish": (table(city=["Wrocław"] * 3).encode("cp1250"), r"does not look like Windows-1252"),
-    "two encodings": (TEXT.encode().replace("ö".encode(), b"\xf6"), r"line 4, column `city`.*not UTF-8.*--encoding"),
+    "two encodings": (TEXT.encode().replace("ö".encode(), b"\xf6"), r"(?s)line 4, column `city`.*UTF-8.*--encoding"),
     "under a title": (("Title\r\r" + table(amount=["1", "x", "3"])).replace("\n", "\r").encode("utf-16"), r"line 5,"),
     "total": (TEXT + "Total,,1236.375,1203,,\n", r"line 5, column `at`: null"),
     "json lines, cr": (LINES.replace("\n", "\r").replace("2.125", "true"), r"line 3, column `amount`"),
@@ -166,6 +214,16 @@ def test_it_is_refused_with_the_cause(name, read):
     data, flags = case(REFUSED[name][0])
     with pytest.raises(InputError, match=REFUSED[name][1]):
         read(data, **flags)
+
+
+OF_EVENTS_ONLY = {"no whole number", "point in an int, tabs", "json in a cell"}
+
+
+@pytest.mark.parametrize("name", [name for name in REFUSED if name not in OF_EVENTS_ONLY])
+def test_a_spine_is_refused_with_the_cause(name, read_spine):
+    data, flags = case(REFUSED[name][0])
+    with pytest.raises(InputError, match=REFUSED[name][1]):
+        read_spine(data, **flags)
 
 
 def utc(*parts):
@@ -219,9 +277,35 @@ def test_a_cell_of_json_may_lack_a_field(read):
     assert rows == [["007", None, utc(2024, 1, 31)], [None, None, utc(2024, 2, 1)]]
 
 
-def test_spaces_in_a_key_are_kept_with_a_warning(read):
-    rows, result = read(table(user_id=["007 ", "NA", "007"]))
-    assert (rows[0][0], "'007 ' in `user_id`" in result.warnings[0]) == ("007 ", True)
+@pytest.mark.parametrize("key", ["007 ", "7.0", "1.23457E+15", "'007", "#N/A"])
+def test_a_key_that_may_not_match_is_kept_with_a_warning(key, read, read_spine):
+    rows, result = read(table(user_id=[key] * 3))
+    assert (rows[0][0], f"{key!r} in `user_id`" in result.warnings[0]) == (key, True)
+    assert read_spine(table(user_id=[key] * 3))[1] == result.warnings
+
+
+def test_a_column_that_is_not_declared_can_settle_one_that_is(read):
+    assert read(beside(THOUSANDS, "\t", "0,5", "2", "3"))[0][0][2] == 1234
+    assert read(beside(table(at=OPEN_DATES), ",", *["13/04/2024"] * 3))[0][0][5] == utc(2024, 4, 3)
+    assert read(beside(table(amount=["1.234"] * 3), ",", *['"0,1"'] * 3))[0][0][2] == 1.234
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (beside(TEXT, ",", '"0,5"', "2", "3").replace(".", ""), 0.5),
+        (beside(TEXT, ",", '"1,2"', "2", "3"), "1,2"),
+        (beside(table("\t"), "\t", "1,2", "2", "3"), "1,2"),
+        (beside(table(";", amount=COMMAS), ";", "1 234,5", "2", "3"), 1234.5),
+        (beside(table(";", amount=COMMAS), ";", *["192.168.100.200"] * 3), "192.168.100.200"),
+        (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "1,5"], [*ROWS[1], 2], [*ROWS[2], "NA"]]), 1.5),
+        (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "007"], [*ROWS[1], 2]]), "007"),
+        (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "a_x000D_b"]]), "a\rb"),
+    ],
+    ids=["commas", "list", "list, tabs", "spaces", "address", "cells", "cells with zeros", "escape"],
+)
+def test_a_spines_own_column(data, expected, read_spine):
+    assert read_spine(data)[0]["more"][0].as_py() == expected
 
 
 @pytest.fixture
@@ -250,7 +334,7 @@ def test_the_last_row_settles_the_first(read):
 @pytest.mark.usefixtures("small_batches")
 def test_the_last_row_can_put_the_first_in_doubt(read):
     with pytest.raises(InputError, match=r"line 2, column `amount`: '1.234' could be"):
-        read(long_file({"amount": "1.234"}, {"amount": "1.234,5"}, "\t"), skip=True)
+        read(long_file({"amount": "1.234"}, {"amount": '"1.234,5"'}, ","), skip=True)
     with pytest.raises(InputError, match=r"line 1503.*'13/04/2024' above"):
         read(long_file({"at": "13/04/2024"}, {"at": "03/04/2024"}) + "u;c;1;1;true;04/13/2024\n", skip=True)
     with pytest.raises(InputError, match=r"line 2, column `city`.*not UTF-8"):

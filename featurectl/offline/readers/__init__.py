@@ -14,7 +14,7 @@ from featurectl.offline.readers.style import Style
 from featurectl.offline.readers.xlsx import XlsxReader
 
 _FORMATS = "CSV, Parquet, JSON or xlsx"
-_CONTROL = re.compile(rb"[\0\2-\10\16-\32]")
+_CONTROL = re.compile(rb"[\0\2-\10\16-\31]")
 
 
 def open_reader(path: Path, nulls: Sequence[str] = (), style: Style | None = None) -> Reader:
@@ -38,7 +38,7 @@ def _reader_for(path: Path, start: bytes) -> type[Reader]:
         raise InputError(f"{path} is an old .xls workbook, or has a password", "save it as .xlsx, with no password")
     if re.match(rb"\s*(\[\s*[{\]]|\{[ \t]*[\r\n])", start):
         return JsonArrayReader
-    if start.lstrip().startswith(b"{") or {".jsonl", ".ndjson", ".json"} & suffixes:
+    if re.match(rb'\s*\{\s*["}]', start) or {".jsonl", ".ndjson", ".json"} & suffixes:
         return JsonLinesReader
     if 25 * len(_CONTROL.findall(start)) > len(start) or path.suffix.lower() == ".parquet":
         raise InputError(f"{path} is not {_FORMATS}", "save it in one of those formats")

@@ -58,6 +58,8 @@ class Reader(ABC):
         self.warnings: dict[str, None] = {}
         self.unnamed: set[str] = set()
         """What it calls the columns that have no name."""
+        self.required: Sequence[str] = ()
+        """The names by which its header was last found."""
         self._is_western: bool | None = None
 
     @abstractmethod
@@ -68,6 +70,11 @@ class Reader(ABC):
 
         A file with a header must have the `required` ones. `hints` adds advice for when a given one is missing.
         """
+
+    @property
+    def is_untyped(self) -> bool:
+        """Whether a number may come as text. In JSON and Parquet, text is text on purpose."""
+        return bool(self.separator) or self.is_sheet
 
     def part(self, required: Sequence[str]) -> str:
         """Which of its tables is read, if the file can hold several."""
@@ -84,7 +91,7 @@ class Reader(ABC):
         hints: Mapping[str, str] | None,
     ) -> dict[int, str]:
         """The columns to read, by their index. A name in another case or with stray spaces matches too."""
-        named = headers.renamed(header, wanted or required)
+        named, self.required = headers.renamed(header, wanted or required), required
         for name in required:
             if name not in named:
                 hint = suggest(name, filter(None, header), "file's columns") + (hints or {}).get(name, "")

@@ -18,7 +18,7 @@ from featurectl.errors import InputError
 from featurectl.kernels.convert import Problem
 from featurectl.kernels.frames import frame_of
 from featurectl.offline.readers.base import BATCH_BYTES, BadRow, Batch, Reader
-from featurectl.offline.readers.dialects import LINE, Dialect, end_of, first_rows, lines_in
+from featurectl.offline.readers.dialects import LINE, Dialect, end_of, first_rows, fitted, lines_in
 from featurectl.offline.readers.streams import open_stream
 
 _MAX_ROW_BYTES = 16 << 20
@@ -46,8 +46,9 @@ class CsvReader(Reader):
                     raise InputError(f"{self.path}: a quote in the header is not closed", "close it, or remove it")
                 cause = "has no line end in its first MiB" if start and not top else "is empty"
                 raise InputError(f"{self.path} {cause}", "a CSV file starts with a line of column names")
-            found = rows[self._header_among([row.fields or [] for row in rows], declared)]
-            header, above, self.separator = found.fields or [], text[: found.end], dialect.separator
+            index = self._header_among([row.fields or [] for row in rows], declared)
+            dialect, header, end = fitted(dialect, rows[index], rows[index + 1 :])
+            above, self.separator = text[:end], dialect.separator
             columns = self._match(header, wanted, required, hints)
             length = len(above.decode()) if self._is_western else len(above)
             for block in self._blocks(stream.data, dialect, start[length:], 1 + lines_in(above)):
@@ -84,7 +85,7 @@ class CsvReader(Reader):
         def parse(data: bytes) -> pa.Table:
             # The empty line keeps Arrow from refusing an empty block, or taking a value's first bytes for a BOM.
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(b"\n" + dialect.unpadded(data)),
+                pa.BufferReader(b"\n" + dialect.plain(data)),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 2, use_threads=False),
                 pyarrow.csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
@@ -94,9 +95,10 @@ class CsvReader(Reader):
                     strings_can_be_null=bool(self.nulls),
                 ),
             )
-            return table.rename_columns(list(columns.values()))
+            texts = map(_without_formulas, table.columns) if b'="' in data else table.columns
+            return pa.table(list(texts), list(columns.values()))
 
-        if block.well_quoted:
+        if block.well_quoted and not dialect.may_repeat_header(block.data):
             with suppress(pa.ArrowInvalid):
                 table = parse(block.data)
                 if not _may_have_empty_row(table):
@@ -122,6 +124,13 @@ class CsvReader(Reader):
                     BadRow(str(self.path), "line", line, problem, text.decode(errors="backslashreplace").rstrip("\r\n"))
                 )
         return bad
+
+
+def _without_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Exports write ="007" so that Excel keeps the zeros."""
+    if not pc.any(pc.starts_with(column, '="')).as_py():
+        return column
+    return pc.replace_substring_regex(column, '^="([^"]*)"$', r"\1")
 
 
 def _may_have_empty_row(table: pa.Table) -> bool:

@@ -1,5 +1,6 @@
-"""How a CSV file is written: its separator, and where its header is."""
+"""How a CSV file is written: its separator, where its header is, and which of its lines are not rows."""
 
+import codecs
 import csv
 import io
 import re
@@ -15,6 +16,9 @@ _SEPARATORS = ",\t;|"
 # These are common in text too, so it takes the declared names, or Excel's `sep=` line, to choose one.
 _RARE_SEPARATORS = "\x01^~: "
 _QUOTED = rb'"(?:[^"]++|"")*+"'
+# Lines that are no row of a table: spaces, DOS's end of file, and what a database's shell puts around a result.
+_FILLER = re.compile(r"[\s\x1a]*|[-+]{3,}|\(\d+ rows?( affected)?\)")
+_RULE = re.compile(r"[-+: ]*")
 
 
 class Row(NamedTuple):
@@ -26,9 +30,11 @@ class Row(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, separator: str, is_padded: bool = False) -> None:
-        """If it `is_padded`, the spaces around a value are not part of it."""
-        self.separator, self.is_padded = separator, is_padded
+    def __init__(self, separator: str, is_padded: bool = False, ends_rows: bool = False, header: bytes = b"") -> None:
+        """If it `is_padded`, the spaces around a value are not part of it. If it `ends_rows`, a separator follows the
+        last value too. The `header` comes again where files were put end to end.
+        """
+        self.separator, self.is_padded, self._ends_rows, self._header = separator, is_padded, ends_rows, header
         mark = re.escape(separator).encode()
         edge = mark + rb"\r\n"
         # A quote opens a value only at its start, and must then close it at its end. Elsewhere it is just text.
@@ -39,9 +45,14 @@ class Dialect:
         self.row = re.compile(row + rb"(?:\r\n?|\n|\Z)")
         self.rows = re.compile(rb"(?:%b)*+" % self.row.pattern)
         self._padding = re.compile(rb"(?<![^%b])(?: *+(%b)| ++)|(?<! ) ++(?![^%b])" % (edge, _QUOTED, edge))
+        self._ending = re.compile(rb"(?<![^%b])(%b)|%b(?![^\r\n])" % (edge, _QUOTED, mark))
 
-    def unpadded(self, rows: bytes) -> bytes:
-        return self._padding.sub(rb"\1", rows) if self.is_padded else rows
+    def plain(self, rows: bytes) -> bytes:
+        rows = self._padding.sub(rb"\1", rows) if self.is_padded else rows
+        return self._ending.sub(rb"\1", rows) if self._ends_rows else rows
+
+    def may_repeat_header(self, rows: bytes) -> bool:
+        return bool(self._header) and self._header in rows
 
     def split(self, data: bytes, line: int, spaces_count: bool = False) -> Iterator[Row]:
         """The rows that are not empty. Nothing but separators is how spreadsheets save an empty one."""
@@ -50,16 +61,42 @@ class Dialect:
             row = self.row.match(data, start)
             text = data[start : row.end() if row else end_of(LINE, data, start)]
             start += len(text)
-            if text.strip(blank):
+            if text.strip(blank) and text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") != self._header:
                 fields = self._fields(text) if row else None
-                if fields is None or len(fields) == 1 or any(fields):
+                if fields is None or spaces_count or (any(fields) and not _is_filler(fields)):
                     yield Row(line, text, fields, start)
             line += lines_in(text)
 
     def _fields(self, text: bytes) -> list[str]:
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        lines = io.StringIO(self.unpadded(text).decode(errors="backslashreplace"), newline="")
+        lines = io.StringIO(self.plain(text).decode(errors="backslashreplace"), newline="")
         return next(csv.reader(lines, delimiter=self.separator), [])
+
+
+def _is_filler(fields: Sequence[str]) -> bool:
+    return len(fields) == 1 and bool(_FILLER.fullmatch(fields[0]))
+
+
+def fitted(dialect: Dialect, header: Row, rows: Sequence[Row]) -> tuple[Dialect, list[str], int]:
+    """The dialect of the rows under a header, a name for each of their fields, and where they start."""
+    names, start, separator = header.fields or [], header.end, dialect.separator
+    if len(names) < 2:
+        return dialect, names, start
+    if rows and b"-" in rows[0].text and _RULE.fullmatch("".join(rows[0].fields or [])):
+        start, rows = rows[0].end, rows[1:]
+    cells, ends_rows = [row.fields or [] for row in rows], False
+    width = headers.usual_width(cells)
+    if width and not any(names[width:]):
+        names = names[:width]
+    # One field too many may also be a separator inside a value, so all the rows must show what it is.
+    longer = [row for row in cells if len(row) > len(names)]
+    if width == len(names) + 1 and not any(len(row) == len(names) for row in cells):
+        labels = {row[0] for row in longer if row[0].isdecimal()}
+        if not any(row[-1] for row in longer):
+            ends_rows = True
+        elif separator != "," and len(labels) == len(longer) and (rows[0].text[:1] == b'"' or cells[0][0] == "1"):
+            names = ["", *names]  # R's write.table has no name for its row numbers.
+    return Dialect(separator, dialect.is_padded, ends_rows, header.text.rstrip(b"\r\n")), names, start
 
 
 def first_rows(start: bytes, declared: Sequence[str]) -> tuple[Dialect, list[Row]]:
@@ -72,7 +109,8 @@ def first_rows(start: bytes, declared: Sequence[str]) -> tuple[Dialect, list[Row
         cells = [row.fields or [] for row in rows]
         named, width = max((headers.named_in(row, declared) for row in cells), default=0), headers.usual_width(cells)
         alike = sum(len(row) == width for row in cells) * (width > 1)
-        found.append(((named, separator in _SEPARATORS, alike, width), dialect, rows))
+        # Commas come inside values more often than the others do.
+        found.append(((named, separator in _SEPARATORS, alike, width > 1 and separator != ",", width), dialect, rows))
         if named == len(declared) > 1:
             break
     return max(found, key=lambda one: one[0])[1:]

@@ -5,7 +5,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from featurectl.kernels.values import NULL_WORDS
+
 MAX_TITLE_ROWS = 100
+VALUE = re.compile(r"-?\d[\d.,:/TZ+ -]*")
+"""A number or a time, which the name of a column seldom is."""
 
 
 def _folded(name: str) -> str:
@@ -13,8 +17,8 @@ def _folded(name: str) -> str:
 
 
 def loose(name: str) -> str:
-    """The same for `user_id`, `User ID` and `userId`."""
-    return re.sub(r"^#|[\s_`\ufeff\u200b-]", "", _folded(name)) or name
+    """The same for `user_id`, `User ID`, `userId` and R's `User.ID`."""
+    return re.sub(r"^#|[\s_.`\ufeff\u200b-]", "", _folded(name)) or name
 
 
 def spellings_of(name: str, given: Iterable[str], declared: Collection[str]) -> list[str]:
@@ -39,17 +43,25 @@ def named_in(row: Sequence[str], declared: Iterable[str]) -> int:
 
 
 def find_header(rows: Sequence[Sequence[str]], declared: Collection[str]) -> int:
-    """The first row with the most declared names, or if none has any, the first that is as full as the table."""
+    """The first row with the most declared names, or if none has any, the first that looks like the table's names."""
     counts = [named_in(row, declared) for row in rows] if declared else [0]
     if max(counts):
         return counts.index(max(counts))
     width, filled = usual_width(rows), [sum(bool(cell.strip()) for cell in row) for row in rows]
     fullest = max(count for row, count in zip(rows, filled, strict=True) if len(row) == width)
-    for index, row in enumerate(rows):
-        # pandas and R leave the column of row labels unnamed.
-        if len(row) == width and (3 * filled[index] > 2 * fullest or (width > 1 and all(row[1:]))):
-            return index
-    return 0
+    # pandas and R leave the column of row labels unnamed.
+    full = [i for i, row in enumerate(rows) if 3 * filled[i] > 2 * fullest or (len(row) > 1 and all(row[1:]))]
+    fitting = [index for index in full if len(rows[index]) == width]
+    first = fitting[0] if fitting else 0
+    # A title may be as full as the table, and a header a field shorter or longer than its rows.
+    choices = [index for index in fitting[:10] if filled[index] >= filled[first]]
+    choices += [index for index in full if index + 1 in fitting[:10] and abs(len(rows[index]) - width) == 1]
+    return next((index for index in choices if _has_only_names(rows[index])), first)
+
+
+def _has_only_names(row: Sequence[str]) -> bool:
+    names = [cell.strip() for cell in row if cell.strip()]
+    return len(set(names)) == len(names) and not any(name in NULL_WORDS or VALUE.fullmatch(name) for name in names)
 
 
 def usual_width(rows: Iterable[Sequence[str]]) -> int:

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import shutil
 import tempfile
 import zipfile
@@ -21,6 +22,8 @@ from featurectl.charsets import wide_encoding
 from featurectl.errors import InputError
 
 _ARROW_CODECS = {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
+# A program that took the mark for text, in UTF-8 or in Windows-1252, has saved it as such.
+_BOM_AS_TEXT = re.compile("\ufeff|\xef\xbb\xbf".encode())
 _BINARY = (b"PAR1", b"PK\x03\x04")
 
 
@@ -46,6 +49,8 @@ def open_stream(path: Path, encoding: str | None = None) -> Iterator[Stream]:
             if start.startswith(codecs.BOM_UTF8):
                 encoding = "utf-8"
                 data.read(3)
+            if again := _BOM_AS_TEXT.match(data.peek(6)):
+                data.read(again.end())
             if encoding and codecs.lookup(encoding).name != "utf-8" and not start.startswith(_BINARY):
                 data = io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(data, "r"), encoding, "utf-8"))
             yield Stream(data, file, bool(encoding))

@@ -19,6 +19,7 @@ from featurectl.offline.readers.streams import open_seekable
 _BATCH_CELLS = 500_000
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b(?:[^>]*/>|[^>]*>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 _MERGED = re.compile(rb'<mergeCell ref="(\w+:\w+)"')
+_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 _NO_RESULT = "is a formula with no saved result: open the workbook in a spreadsheet, and save it"
 _Row = tuple[int, list[Any]]
 
@@ -130,6 +131,8 @@ def _value(cell: Any) -> Any:
     value = cell.value
     if type(value) is int and value >= 0 and len(form := cell.number_format) > 1 and not form.strip("0"):
         return str(value).zfill(len(form))  # 7, shown as 007.
+    if type(value) is str and "_x00" in value:
+        return _CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
     return str(value) if isinstance(value, time | timedelta) else value
 
 

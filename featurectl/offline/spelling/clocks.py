@@ -1,5 +1,6 @@
 """Times that do not say when they are: local ones, and numbers with no unit."""
 
+import re
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any
@@ -13,8 +14,10 @@ from featurectl.errors import InputError
 from featurectl.kernels.columns import TIME, Bools, Ints, flags, known_in, raw_values
 from featurectl.kernels.convert import Raw, python_values, read_time
 from featurectl.offline.readers.style import Style
+from featurectl.offline.spelling.advice import ROUNDED
 
 _NO_ZONE = r"(?i)^\s*(\d{4}-\d\d-\d\d|\d{4}-?\d\d-?\d\d[T ][\d:.,]+)\s*$"
+_DECIMAL_COMMA = re.compile(r"(?<=\d{4}),")
 _MICROS = {"s": Decimal(times.SECOND), "ms": Decimal(1_000), "us": Decimal(1), "ns": Decimal("0.001")}
 _EXCEL_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 
@@ -24,7 +27,10 @@ def from_epoch(raw: Raw, unit: str) -> list[Any]:
 
     def read(value: Any) -> Any:
         try:
-            number = Decimal(value.decode() if isinstance(value, bytes) else str(value))
+            text = value.decode() if isinstance(value, bytes) else str(value)
+            if re.match(ROUNDED, text):
+                return value
+            number = Decimal(_DECIMAL_COMMA.sub(".", text))
             if unit == "excel":
                 return (_EXCEL_EPOCH + timedelta(milliseconds=round(number * 86_400_000))).replace(tzinfo=None)
             return times.to_datetime(int(number * _MICROS[unit]))

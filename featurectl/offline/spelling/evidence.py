@@ -1,7 +1,8 @@
 """Settles a column's convention, which is its decimal mark or its order of day and month, from all of a file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,17 @@ import pyarrow.compute as pc
 from featurectl.kernels.columns import flags, known_in
 
 POINT, COMMA, DAY_FIRST = 0, 1, 0
+
+
+class Commas(Enum):
+    """What the rest of a file says for decimal commas."""
+
+    NOTHING = auto()
+    POSSIBLE = auto()
+    """Its dates have points."""
+    LIKELY = auto()
+    """It has values such as 1,2, which may be lists."""
+    SURE = auto()
 
 
 class Form(NamedTuple):
@@ -77,12 +89,18 @@ def settle(tally: Tally, file: Sequence[Form], count: int, usual: int | None) ->
     return usual if usual in fitting(file, count) else None
 
 
-def settle_decimal(tally: Tally, file: Sequence[Form], separator: str, is_int: bool) -> int | None:
+def settle_decimal(
+    tally: Tally, file: Sequence[Form], separator: str, is_int: bool, ask: Callable[[], Commas]
+) -> int | None:
     """Semicolons are what spreadsheets write where the decimal mark is a comma."""
     marks, has_semicolons = {form.mark for form in tally if form.is_ambiguous}, separator == ";"
     # A point is usual, but 1,234 is odd for a float, and 1.000 for an int in a file that may have decimal commas.
     is_odd = "." in marks and separator not in (",", "") if is_int else "," in marks
-    mark = settle(tally, file, 2, None if has_semicolons or is_odd else POINT)
+    is_open = marks and len(fitting(tally, 2)) == 2 and COMMA in fitting(file, 2)
+    commas = ask() if is_open and (separator != "," or "." not in marks) else Commas.NOTHING
+    if commas == Commas.SURE or (commas == Commas.LIKELY and has_semicolons and (is_int or "." not in marks)):
+        return COMMA
+    mark = settle(tally, file, 2, None if has_semicolons or is_odd or commas != Commas.NOTHING else POINT)
     # One slip, such as 1,5 among 1.234 and 2.345, must not make all the others a thousand times larger.
     thousands = "," if has_semicolons else "."
     if mark == (POINT if has_semicolons else COMMA) and thousands in marks:
@@ -90,9 +108,11 @@ def settle_decimal(tally: Tally, file: Sequence[Form], separator: str, is_int: b
     return mark
 
 
-def settle_order(tally: Tally, file: Sequence[Form], separator: str) -> int | None:
+def settle_order(tally: Tally, file: Sequence[Form], separator: str, ask: Callable[[], list[Form]]) -> int | None:
     """No country that writes dates with points and separates with semicolons puts the month first."""
-    return settle(tally, file, 3, DAY_FIRST if separator == ";" and all(form.mark == "." for form in tally) else None)
+    usual = DAY_FIRST if separator == ";" and all(form.mark == "." for form in tally) else None
+    order = settle(tally, file, 3, None)
+    return settle(tally, [*file, *ask()], 3, usual) if order is None else order
 
 
 def witnesses(tally: Mapping[Form, Seen], count: int) -> list[Seen]:
