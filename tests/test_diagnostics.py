@@ -64,8 +64,10 @@ def test_deep_nesting_is_refused(expression):
         ("", "1: the expression is not finished"),
         ("x = 1", "3: unexpected `=`"),
         (r'x == "\q"', "6: this string has an escape"),
+        ("x between 1 and 5", "3: there is no `between`"),
+        ("x > 1 OR x < 0", "7: keywords are in lower case"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_filter_gives_one_error_with_its_place(text, message):
     plan = compile_files([File("f.feat", "service s { input x: int  z = x }")])

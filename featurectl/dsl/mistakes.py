@@ -7,6 +7,7 @@ from lark import Token
 from featurectl.dsl.builder import span_of
 from featurectl.dsl.diagnostics import Diagnostic, File, Span
 from featurectl.dsl.grammar import KINDS, RESERVED, lark_parser
+from featurectl.dsl.habits import CONDITIONAL, habit
 from featurectl.errors import closest
 
 _SHAPES = {
@@ -18,6 +19,7 @@ _SHAPES = {
     "test": 'test "NAME" { given SOURCE { COLUMN = VALUE }  at "TIME"  expect SERVICE(KEY = VALUE) { NAME = VALUE } }',
 }
 _STRAYS = {
+    "~": "write `not`",
     '"': 'close the string with `"` on the same line',
     "'": 'strings take double quotes: "like this"',
     "`": "close the column name with a backtick on the same line",
@@ -33,11 +35,14 @@ def stray(file: File, token: Token) -> Diagnostic:
     return Diagnostic(span_of(file, token), f"unexpected character {str(token)!r}", hint)
 
 
-def in_expression(file: File, token: Token) -> Diagnostic:
+def in_expression(file: File, tokens: list[Token], index: int) -> Diagnostic:
     """Of a text that is one expression and nothing else."""
-    if token.type == "$END":
+    if known := habit(file, tokens, index):
+        return known
+    if index == len(tokens):
         end = Span(file, len(file.text), len(file.text))
         return Diagnostic(end, "the expression is not finished", "add the missing value or bracket")
+    token = tokens[index]
     hint = _STRAYS.get(token, "to compare, write `==`" if token == "=" else "write one such as `VIEW.FEATURE > 0`")
     return Diagnostic(span_of(file, token), f"unexpected `{token:.80}`", hint)
 
@@ -48,6 +53,8 @@ def in_declaration(file: File, tokens: list[Token], index: int, expected: set[st
     if index == len(tokens):
         return Diagnostic(span_of(file, tokens[-1]), f"this {kind} is not finished", f"close it with `}}`; {shape}")
     token, previous = tokens[index], tokens[index - 1]
+    if known := habit(file, tokens, index):
+        return known
     if index == 0:
         match = closest(token, KINDS)
         hint = (
@@ -72,6 +79,10 @@ def in_declaration(file: File, tokens: list[Token], index: int, expected: set[st
             message = f"the expression is not finished after `{tokens[index - 2]}`"
             return Diagnostic(span_of(file, tokens[index - 2]), message, "add the missing value or bracket")
         return Diagnostic(span_of(file, token), "unexpected `=` in an expression", "to compare, write `==`")
+    if expected == {"EQUAL"} and previous.line == tokens[index - 2].line and tokens[index - 2] != "{":
+        shape = f"`{previous:.80}` is not an operator or a keyword, so it starts a new statement; {shape}"
+    elif "NAME" not in expected and expected & {"THEN", "ELSE"}:
+        shape = CONDITIONAL
     return Diagnostic(span_of(file, token), f"expected {_spell(expected)}, found `{token}`", shape)
 
 

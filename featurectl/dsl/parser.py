@@ -39,12 +39,14 @@ def parse(file: File) -> Parsed:
 def parse_expression(file: File) -> Expr:
     """Of a text that is one expression and nothing else. Its first fault is raised, as a CompileError."""
     parser = lark_parser(start="expr").parse_interactive()
+    tokens, fed = _tokens(file), 0
     try:
-        for token in _tokens(file):
+        for token in tokens:
             parser.feed_token(token)
+            fed += 1
         expression: Any = Builder(file).transform(parser.feed_token(Token("$END", "")))
-    except UnexpectedToken as error:
-        raise CompileError([in_expression(file, error.token)]) from None
+    except UnexpectedToken:
+        raise CompileError([in_expression(file, tokens, fed)]) from None
     except VisitError as error:
         raise CompileError([_fault_in(error)]) from None
     return cast(Expr, expression)
@@ -110,8 +112,9 @@ def _parse_declaration(file: File, tokens: list[Token], into: list[Declaration])
                 parser.feed_token(token)
                 fed += 1
             tree = parser.feed_token(Token("$END", ""))
-        except UnexpectedToken as error:
-            found.append(in_declaration(file, attempt, fed, error.expected))
+        except UnexpectedToken:
+            # The error's own `expected` also has what may follow the same rule elsewhere in the grammar.
+            found.append(in_declaration(file, attempt, fed, parser.accepts()))
             following = _next_statement(tokens, max(position + 1, position + fed - body))
             if fed < body or following is None or tokens[0] == "test" or len(found) >= MOST_ERRORS:
                 return found

@@ -5,7 +5,7 @@ from typing import Any
 from featurectl.compiler import times
 from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.aggregates.contract import Aggregate, Parameter
-from featurectl.compiler.binder.expressions import ExpressionBinder
+from featurectl.compiler.binder.expressions import ExpressionBinder, refuse_extreme_of_values
 from featurectl.compiler.functions import FUNCTIONS
 from featurectl.compiler.plan import Expr
 from featurectl.dsl import syntax
@@ -29,8 +29,9 @@ def bind_aggregate(node: syntax.Expr, binder: ExpressionBinder) -> tuple[Aggrega
         hint = "write one, such as `sum(x)` or `last(x)`; arithmetic on features belongs in a service"
         raise Fault(node.span, "a view's feature must be a single aggregate", hint)
     name = node.function.text
+    refuse_extreme_of_values(node)
     if name not in AGGREGATES:
-        hint = suggest(_OTHER_SPELLINGS.get(name, name), AGGREGATES, "aggregates")
+        hint = suggest(_OTHER_SPELLINGS.get(name.lower(), name), AGGREGATES, "aggregates")
         raise Fault(node.function.span, f"unknown aggregate `{name}`", hint)
     aggregate = AGGREGATES[name]
     accepts, parameter = aggregate.accepts, aggregate.parameter

@@ -11,7 +11,7 @@ from featurectl.compiler.functions import FUNCTIONS, ON_COLLECTIONS, Signature
 from featurectl.compiler.plan import Expr
 from featurectl.compiler.times import EARLIEST, LATEST, to_micros
 from featurectl.compiler.types import BOOL, FLOAT, INT, INT_MAX, INT_MIN, NULL, STRING, TIMESTAMP, Family, Type
-from featurectl.dsl import syntax
+from featurectl.dsl import habits, syntax
 from featurectl.dsl.diagnostics import Fault
 from featurectl.dsl.grammar import RESERVED
 from featurectl.errors import suggest
@@ -56,7 +56,7 @@ class ExpressionBinder:
                 node.span, f"a {'list' if isinstance(node, syntax.Listed) else 'duration'} is not a value", hint
             )
         if not isinstance(node, syntax.Call):
-            return self.resolve(node)
+            return self._name(node)
         if depth >= MAX_DEPTH:
             hint = "shorten it: `x in (a, b, c)` replaces a chain of `or`"
             raise Fault(node.span, f"this expression is nested more than {MAX_DEPTH} deep", hint)
@@ -69,17 +69,34 @@ class ExpressionBinder:
             raise AlreadyReported
         return _apply(node, signature, args)
 
+    def _name(self, node: syntax.Name | syntax.FeatureRef) -> Expr:
+        try:
+            return self.resolve(node)
+        except Fault as fault:
+            if isinstance(node, syntax.Name) and (hint := habits.constant(node.text)):
+                raise Fault(node.span, fault.diagnostic.message, hint) from None
+            raise
+
     def _signature(self, node: syntax.Call) -> Signature:
         name = node.function.text
+        refuse_extreme_of_values(node)
         if name in AGGREGATES:
             hint = "make it a feature of its own in a view, and combine features in a service"
             raise Fault(node.function.span, f"the aggregate `{name}` cannot be part of an expression", hint)
         if name not in FUNCTIONS:
-            raise Fault(node.function.span, f"unknown function `{name}`", suggest(name, _CALLABLE, "functions"))
+            hint = habits.FUNCTIONS.get(name.lower()) or suggest(name, _CALLABLE, "functions")
+            raise Fault(node.function.span, f"unknown function `{name}`", hint)
         if name == "now" and not self.in_service:
             hint = "keep the time in the view, as `last(time)`, and compare it with `now()` in a service"
             raise Fault(node.span, "`now()` is allowed in services only", hint)
         return FUNCTIONS[name]
+
+
+def refuse_extreme_of_values(node: syntax.Call) -> None:
+    name = node.function.text
+    if len(node.args) > 1 and (function := {"max": "greatest", "min": "least"}.get(name.lower())):
+        message = f"`{name}` is an aggregate of one value over events"
+        raise Fault(node.function.span, message, f"for the {function} of several values, write `{function}(a, b)`")
 
 
 def _literal(node: syntax.Literal) -> Expr:

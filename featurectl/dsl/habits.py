@@ -1,0 +1,133 @@
+"""Knows how SQL and Python spell things, to say how this language does. Nothing here changes what is accepted."""
+
+import re
+from itertools import pairwise
+
+from lark import Token
+
+from featurectl.dsl.builder import span_of
+from featurectl.dsl.diagnostics import Diagnostic, File, Span
+from featurectl.dsl.grammar import RESERVED
+
+CONDITIONAL = "write `if CONDITION then A else B`"
+_TEXT = 'write `contains(x, "a")`, `starts_with(x, "a")` or `ends_with(x, "a")`'
+_CASTS = "the conversions are `float(x)`, `floor(x)`, `round(x)` and, for a bool, `if x then 1 else 0`"
+_COMMENT = "a comment starts with `#`"
+_WHERE = "write `NAME = AGGREGATE(X) where CONDITION over 1h`"
+_WINDOW = "write a window as `over 30d`; a view's `by` gives the groups"
+_NULL = "write `x is null` or `x is not null`"
+_COMMENTS = {"//": f"{_COMMENT}; to divide and round down, write `floor(a / b)`", "/*": _COMMENT, "--": _COMMENT}
+
+FUNCTIONS = {
+    **dict.fromkeys(("int", "integer", "bigint", "cast", "double", "trunc"), _CASTS),
+    **dict.fromkeys(("str", "string", "to_char"), "nothing converts to a string; choose one with `if C then A else B`"),
+    **dict.fromkeys(("bool", "boolean"), "write a comparison, such as `x != 0`"),
+    **dict.fromkeys(("iif", "iff"), CONDITIONAL),
+    **dict.fromkeys(("isnull", "is_null", "isna", "isnan", "notnull", "notna"), _NULL),
+    **dict.fromkeys(("ifnull", "nvl", "fillna"), "write `coalesce(x, 0)`"),
+    **dict.fromkeys(("len", "size", "char_length"), "write `length(x)`"),
+    **dict.fromkeys(("datediff", "date_diff", "timestampdiff"), "write `seconds_between(earlier, later)`"),
+    **dict.fromkeys(("extract", "date_part"), "write `year(t)`, `month(t)`, `day(t)`, `hour(t)` or `weekday(t)`"),
+    **dict.fromkeys(("clip", "clamp"), "write `least(greatest(x, low), high)`"),
+    "maximum": "write `greatest(a, b)`",
+    "minimum": "write `least(a, b)`",
+    "nullif": "write `if a == b then null else a`",
+    "mod": "write `a % b`",
+    "ln": "write `log(x)`",
+    "log1p": "write `log(1 + x)`",
+    "log2": "write `log(x) / log(2)`",
+    "log10": "write `log(x) / log(10)`",
+}
+"""Hints for functions that other languages have."""
+
+_CONSTANTS = {"none": "null", "nan": "null", "null": "null", "true": "true", "false": "false"}
+_AS_OPERATOR = "(?= »(?!(?:=|bool|int|float|string|timestamp) ))"
+
+# Each pattern is searched in the tokens around the one that the parser could not take, which `»` precedes. Its group
+# is what the error points to. An unknown word often reads as a column, or as the next statement's name, so the parser
+# may stop one or two tokens after it.
+_PHRASES = [
+    (r"over (?:\S+|\S+ step \S+|\[ [^\]]*\]) »(where) ", "`where` goes before `over`", _WHERE),
+    (r"over \S+ step \S+ »(step) ", "a window has one step", "write `over [1d step 1h, 7d step 6h]` for several"),
+    (r"count \( »(\*) ", "`count` takes no `*`", "write `count()`"),
+    (r"\( (distinct) »", "there is no `distinct`", "write `count_distinct(x)`"),
+    (r"(\* »\*|»\^) ", "there is no operator for powers", "write `pow(x, 2)`"),
+    (r"(< »>) ", "there is no `<>`", "write `!=`"),
+    (r"([=!]= »=) ", "this comparison has one `=` too many", "write `==` or `!=`"),
+    (r"(»?= »?[<>]) ", "this comparison is back to front", "write `>=` or `<=`"),
+    (r"(»\| \|) ", "there is no `||`", "write `or`, or join strings with `concat(a, b)`"),
+    (r"(»: :) ", "there are no casts", _CASTS),
+    (r"(cast) \( [^»]*»as ", "there are no casts", _CASTS),
+    (r"over \S+ »(,) \d\w+ ", "several windows take square brackets", "write `over [1d, 7d]`"),
+    (r"(case) »?when ", "there is no `case`", CONDITIONAL),
+    (r"(»\?) \S+ : ", "there is no `? :`", CONDITIONAL),
+    (r"(»elif|elif(?= »)) ", "there is no `elif`", "write `else if`"),
+    (r"else \S+ (»end|end(?= »(?!= ))) ", "a conditional has no `end`", "remove it"),
+    (r"\) »(if) (?!.*(?:then|else) )", "a feature's condition follows `where`", _WHERE),
+    (r"(?<=\S )»(if) (?=(?:(?!then ).)*else )", "a conditional starts with `if`", CONDITIONAL),
+    (r"(if) \( [^()]*», ", "`if` is not a function", CONDITIONAL),
+    (rf"(»between|between{_AS_OPERATOR}) ", "there is no `between`", "write `x >= 1 and x <= 5`"),
+    (rf"(»[ir]?like|[ir]?like{_AS_OPERATOR}) ", "there is no `like`", _TEXT),
+    (r"\) »?(filter) »?\( where ", "there is no `filter`", _WHERE),
+    (r"\( [^()]*»(where) (?=(?:(?! = )[^(])*\) )", "`where` goes after the aggregate's brackets", _WHERE),
+    (r"(group) »by ", "there is no `group by`", "write `view NAME from SOURCE by ENTITY`"),
+    (r"over »(\(|interval|last) ", "a window is one duration", _WINDOW),
+    (r"over (\d+ (?:[smhd]|(?:second|minute|hour|day|week|month)s?)) »", "a duration is one word", _WINDOW),
+    (r"(?:is|is not) »(none|nan|true|false) ", "only `null` can follow `is`", f"{_NULL}, or compare with `==`"),
+    (r"in »(\[|\{) ", "the values after `in` take round brackets", "write `x in (1, 2)`"),
+    (r'"" (?:not )?in »([^\W\d]\w*) ', "`in` needs values in brackets", 'to look inside x, write `contains(x, "a")`'),
+    (r"[<>]=? \S+ »([<>]=?) ", "comparisons do not chain", "write `1 < x and x < 5`"),
+    (r"\. \w+ »(\() ", "there are no methods or modules", "call a function by its name alone, as in `lower(x)`"),
+    (r"(?:[=(,<>*/+-]) (»\. \d+) ", "a number starts with a digit", "write `0.5`"),
+    (r"\. \w+ »(\[) ", "there are no subscripts", "write `get(x, 1)` for an item of a list or a map"),
+]
+_BEFORE, _AFTER = 16, 16
+
+
+def constant(name: str) -> str | None:
+    """A hint for an unknown name that is another language's constant."""
+    word = _CONSTANTS.get(name.lower())
+    return word and f"write `{word}`"
+
+
+def habit(file: File, tokens: list[Token], index: int) -> Diagnostic | None:
+    """What was probably meant, where the parser could not take `tokens[index]`, or ran out of tokens."""
+    start = max(0, index - _BEFORE)
+    near, at = tokens[start : index + _AFTER], index - start
+    comment = _comment(file, near[: at + 2], near[max(at - 1, 0) : at + 1])
+    return comment or _phrase(file, near, at) or _capitals(file, near[max(at - 2, 0) : at + 2])
+
+
+def _comment(file: File, tokens: list[Token], stops: list[Token]) -> Diagnostic | None:
+    for first, second in pairwise(tokens):
+        mark = first + second
+        if mark in _COMMENTS and first.end_pos == second.start_pos and first.line in {stop.line for stop in stops}:
+            if mark == "--" and not file.text[second.end_pos :][:1].isspace():
+                continue
+            return Diagnostic(_between(file, first, second), f"unexpected `{mark}`", _COMMENTS[mark])
+    return None
+
+
+def _phrase(file: File, tokens: list[Token], at: int) -> Diagnostic | None:
+    words = ['""' if token.type == "STRING" else "`" if token.type == "QUOTED" else token[:40] for token in tokens]
+    words = [word.lower().replace("»", "?") for word in words] + ["$"]
+    words[at] = f"»{words[at]}"
+    text = f" {' '.join(words)} "
+    for pattern, message, hint in _PHRASES:
+        for match in re.finditer(f"(?<= )(?=({pattern}))", text):
+            if "»" in text[match.start(1) : match.end(1) + 1]:
+                first, last = (tokens[text.count(" ", 1, place)] for place in match.span(2))
+                return Diagnostic(_between(file, first, last), message, hint)
+    return None
+
+
+def _capitals(file: File, tokens: list[Token]) -> Diagnostic | None:
+    for token, following in pairwise(tokens):
+        is_keyword = token.type == "NAME" and token.isupper() and token.lower() in RESERVED
+        if is_keyword and following not in ("=", ":"):
+            return Diagnostic(span_of(file, token), "keywords are in lower case", f"write `{token.lower()}`")
+    return None
+
+
+def _between(file: File, first: Token, last: Token) -> Span:
+    return Span(file, span_of(file, first).start, span_of(file, last).end)
