@@ -4,6 +4,7 @@ import os
 import time
 from statistics import median
 
+import duckdb
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -71,18 +72,24 @@ def polars(folder):
     return both.filter(pl.col("row").is_not_null()).sort("row").select("user_id", "time", *features).collect()
 
 
+def bare_sort(folder):
+    """The floor of a join: DuckDB reads the same events, and puts them in the order that a sweep needs."""
+    return duckdb.read_parquet(str(folder / "events-*.parquet")).order("user_id, time").to_arrow_table()
+
+
 def against_polars(folder):
     folder /= "project"
     prepare(folder, 1)
     mine, theirs = pl.from_arrow(ours(folder)), polars(folder)
     for name in mine.columns[2:]:
         np.testing.assert_allclose(*(frame[name][:CHECKED_ROWS].fill_null(0) for frame in (mine, theirs)), 1e-9, 1e-6)
-    runs = [(timed(ours, folder)[0], timed(polars, folder)[0]) for _ in range(5)]
-    our_time, their_time = map(median, zip(*runs, strict=True))
+    runs = [[timed(work, folder)[0] for work in (ours, polars, bare_sort)] for _ in range(5)]
+    our_time, their_time, floor = map(median, zip(*runs, strict=True))
     ratio = their_time / our_time
     print("\nJoin: 10M events, 1M spine rows, 100k Zipf(1.2) keys, count/sum/max over 1h/1d/7d (median of 5)")
     print(f"  featurectl from Iceberg {our_time:6.2f} s")
     print(f"  Polars from Parquet     {their_time:6.2f} s   {ratio:.1f}x ({verdict(ratio, 1.5)})")
+    print(f"  a bare sort in DuckDB   {floor:6.2f} s")
 
 
 def _one_job(folder):

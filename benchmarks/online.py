@@ -109,21 +109,30 @@ def percentiles(taken):
     return f"{np.median(taken):8.3f} / {np.percentile(taken, 99):7.3f} ms"
 
 
-def lookups(title, ours, theirs, entities, has_targets):
+def bare_mget(store, url):
+    """The floor of a lookup: the same rows from redis-py, left as bytes."""
+    applied, client = store._project.applied(), redis_client(url)
+    generations = store._project.generations(applied.namespace)
+    key = generations.row_prefix(generations.heads(applied.plan.views)[0].generation.id) + b"%d"
+    assert client.get(key % 7)
+    return lambda request: client.mget([key % one for one in request["user_id"]])
+
+
+def lookups(title, ours, theirs, url, entities, has_targets):
     service, random = theirs.get_feature_service("s"), np.random.default_rng(2)
     calls = (
         lambda request: ours.get_online_features("s", request),
         lambda request: theirs.get_online_features(service, request),
+        bare_mget(ours, url),
     )
-    print(f"\n{title}\n  entities   featurectl p50 / p99      Feast p50 / p99")
+    print(f"\n{title}\n  entities   featurectl p50 / p99      Feast p50 / p99    bare MGET p50 / p99")
     for size, (count, target) in LOOKUPS.items():
         requests = [random.choice(entities, size, replace=False).tolist() for _ in range(count)]
         times = in_turns(calls, requests)
         cells = list(map(percentiles, times))
         ratio = median(times[1]) / median(times[0])
         print(
-            f"  {size:8,}  {cells[0]} {cells[1]}   {ratio:.1f}x"
-            + (f" ({verdict(ratio, target)})" if has_targets else "")
+            f"  {size:8,}  {' '.join(cells)}   {ratio:.1f}x" + (f" ({verdict(ratio, target)})" if has_targets else "")
         )
 
 
@@ -148,9 +157,8 @@ def against_feast(folder):
         materialize(ours, theirs, url)
         served = theirs.get_online_features(theirs.get_feature_service("s"), {"user_id": [7]}).to_dict()
         assert served["v__sum_30d"] == [values["v__sum_30d"][7].as_py()]
-        lookups(
-            f"Lookups of 20 features, about {EVENTS_PER_ENTITY} events a key over 30 days", ours, theirs, ENTITIES, True
-        )
+        title = f"Lookups of 20 features, about {EVENTS_PER_ENTITY} events a key over 30 days"
+        lookups(title, ours, theirs, url, ENTITIES, True)
 
         # An event in each minute of the last hour, each hour of the last day, and each 6 hours of the last 30 days.
         ages = np.concatenate([np.arange(61), np.arange(1, 25) * 60, np.arange(5, 121) * 360]) * MINUTE
@@ -158,4 +166,4 @@ def against_feast(folder):
             folder / "full", url, np.repeat(np.arange(FULL_ENTITIES), len(ages)), np.tile(ages, FULL_ENTITIES)
         )
         full.materialize()
-        lookups("Lookups of 20 features, rows full of tiles (146 each)", full, theirs, FULL_ENTITIES, False)
+        lookups("Lookups of 20 features, rows full of tiles (146 each)", full, theirs, url, FULL_ENTITIES, False)
