@@ -1,7 +1,7 @@
 """Every failure that a user can cause or mend. Each says what went wrong and what to do about it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class FeaturectlError(Exception):
@@ -67,6 +67,23 @@ def suggest(name: str, known: Iterable[str], plural: str) -> str:
     if not names:
         return f"there are no {plural}"
     return f"the {plural} are: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}"
+
+
+def suggest_renaming(needed: str, given: Iterable[str]) -> str:
+    """A hint for a column that the user's data lacks. The slip is then in the given name, not in the needed one."""
+    names = list(given)
+    if match := closest(needed, names):
+        return f"if `{match}` holds it, rename that to `{needed}`"
+    return suggest(needed, names, "columns given")
+
+
+def shown(value: object, spell: Callable[[object], str] = repr) -> str:
+    """A user's value, short enough for a message."""
+    try:
+        text = spell(value)
+    except ValueError:  # Python refuses to spell an int of over 4,300 digits.
+        return "a value with thousands of digits"
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def newer_format(what: str, found: object) -> StoreError:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from featurectl.charsets import decoded
@@ -87,6 +87,23 @@ class Settings(BaseSettings):
     monitor_seconds: float = Field(300, gt=0, le=86_400)
     monitor_window: float = Field(3_600, gt=0, le=366 * 86_400)
 
+    @field_validator("*")
+    @classmethod
+    def _has_no_nul(cls, value: Any) -> Any:
+        texts = [*value, *value.values()] if isinstance(value, dict) else [value]
+        if any(isinstance(text, str) and "\0" in text for text in texts):
+            raise ValueError("it holds a NUL character")
+        return value
+
+    @field_validator("schema_registry_url", "flink_url")
+    @classmethod
+    def _is_url(cls, url: str) -> str:
+        try:
+            urlsplit(url)
+        except ValueError:  # Its text may quote a password.
+            raise ValueError("it is not a well-formed URL") from None
+        return url
+
     def redact(self, text: str) -> str:
         """For text from another program, which may quote its configuration."""
         options = (*self.kafka_options.items(), *self.schema_registry_options.items(), *self.flink_options.items())
@@ -124,7 +141,7 @@ def load_settings(root: Path) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         raise InputError(
-            f"the setting `{name}` is not valid: {problem['msg']}",
+            f"the setting `{name}` is not valid: {problem['msg'].removeprefix('Value error, ')}",
             f"correct it in {FILE_NAME} or in FEATURECTL_{name.upper()}",
         ) from None
 

@@ -45,7 +45,8 @@ def test_init_suggests_steps_that_work_and_every_report_has_json(folder):
     assert (status["sources"][0]["events"], status["views"][0]["state"]) == (5, "held")
     [view] = as_json(folder, "explain", "checkout")["views"]
     assert [series["step"] for series in view["series"]] == [None, "1h", "6h", "1d"]
-    assert "INSERT INTO tiles" in run(folder, "explain", "spending").stdout
+    explained = run(folder, "explain", "spending").stdout
+    assert all(text in explained for text in ("INSERT INTO tiles", "count() adds 0 bytes"))
     assert run(folder, "explain", "spending", "--flink").stdout == view["flink_program"]
 
 
@@ -124,8 +125,9 @@ def test_bad_settings_are_named(folder, settings, message):
 def test_the_environment_overrides_the_settings_file(applied, folder, redis_url, monkeypatch):
     applied(definitions("f = sum(x)"), "sqlite:///other.db")
     monkeypatch.setenv("FEATURECTL_ONLINE_URL", redis_url)
-    status = as_json(folder, "status")
+    status = as_json(folder, "status", code=1)
     assert (status["online_store"], status["views"][0]["state"]) == (redis_url, "missing")
+    assert status["problems"] == ["the rows of view `v` are missing: run `featurectl materialize`"]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_push_takes_each_kind_of_frame(store, make):
 @pytest.mark.parametrize(
     ("spine", "message"),
     [
-        ({"kk": ["a"], "t": [at(1)]}, "no column `k`\nhint: did you mean `kk`"),
+        ({"kk": ["a"], "t": [at(1)]}, "no column `k`\nhint: if `kk` holds it, rename that to `k`"),
         ({"k": ["a", "b"], "t": [at(1), None]}, "row 2, column `t`: null"),
         ({"k": ["a"], "t": ["03/04/2024"]}, "row 1, column `t`: '03/04/2024' is not a time"),
         ({"k": ["a"], "t": [at(1)], "v__c": [1]}, "already has a column `v__c`"),

@@ -122,6 +122,8 @@ def _print_explanation(report: dict[str, Any]) -> None:
         costs = [(f["name"], f["type"], f"{f['one_event']:,}", f"{f['most']:,}") for f in report["features"]]
         print()
         print_table([("feature", "type", "bytes with one event", "at most"), *costs], "  ")
+        if not all(f["most"] for f in report["features"]):
+            print("  a plain count() adds 0 bytes: every tile counts its events anyway")
         size, expiry = report["bytes_per_entity"], report["expiry_seconds"]
         extra = ", plus its strings and vectors" if report["variable_size"] else ""
         print(f"\n  online bytes per entity: {size['one_event']:,} with one event, {size['most']:,} at most{extra}")

@@ -110,7 +110,15 @@ def retire(
     name: str, version: Annotated[int | None, typer.Argument(min=1, help="Default: all.")] = None, as_json: Json = False
 ) -> None:
     """Take a version out of use. Nothing is deleted."""
-    _print_routing(name, open_store().retire_model(name, version), as_json)
+    from featurectl.lifecycle.project import Project
+
+    before = Project(Path()).models.routings().get(name)
+    routing = open_store().retire_model(name, version)
+    if not as_json:
+        retired = [str(one) for one in sorted(before.roles if before else ()) if one not in routing.roles]
+        idle = "Nothing to retire." if version is None else f"Nothing to retire: version {version} was not in use."
+        print(f"Retired version{'s' * (len(retired) > 1)} {', '.join(retired)}." if retired else idle)
+    _print_routing(name, routing, as_json)
 
 
 @models.command("score")

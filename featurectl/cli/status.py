@@ -35,7 +35,7 @@ def status(as_json: Json = False) -> None:
         _print_stream(report)
     for problem in report.problems:
         note(f"error: {problem}")
-    if report.online_error or report.kafka.error or report.flink.error:
+    if report.problems:
         raise typer.Exit(1)
 
 

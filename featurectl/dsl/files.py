@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from featurectl.charsets import decoded
@@ -10,6 +11,7 @@ from featurectl.dsl.diagnostics import File
 from featurectl.errors import InputError, NotFoundError
 
 MAX_BYTES = 1_000_000
+_PROJECT_MARKS = ("featurectl.toml", ".featurectl/registry.db", "[!.]*.feat")
 
 
 def find_files(root: Path) -> list[Path]:
@@ -24,15 +26,25 @@ def read_files(root: Path, only: Sequence[Path] = ()) -> list[File]:
     """Those of the project, or else the named files and those in the named folders."""
     paths = [found for path in only or [root] for found in (find_files(path) if path.is_dir() else [path])]
     if not paths:
-        hint = "run `featurectl init` to start a project, or name one with `-C DIR`"
+        hint = project_above(root) or "run `featurectl init` to start a project, or name one with `-C DIR`"
+        hint = "name a .feat file, or a folder that holds some" if only else hint
         raise NotFoundError(f"there are no .feat files in {only[0] if only else root}", hint)
     return [_read(path, (path if only else path.relative_to(root)).as_posix()) for path in dict.fromkeys(paths)]
+
+
+def project_above(root: Path) -> str | None:
+    """A hint for a command that was run in a subfolder of a project."""
+    for folder in root.resolve().parents:
+        with suppress(OSError):
+            if any(any(folder.glob(mark)) for mark in _PROJECT_MARKS):
+                return f"this folder is inside the project {folder}: run it there, or name that with `-C DIR`"
+    return None
 
 
 def rewrite(path: Path, text: str) -> None:
     """All at once, as UTF-8. The file keeps its permissions, its kind of line ending, and any link to it."""
     path = path.resolve()
-    draft, ending = path.with_name(f".{path.name}.part"), "\r\n" if b"\r" in path.read_bytes() else "\n"
+    draft, ending = path.with_name(f".{path.name:.50}.part"), "\r\n" if b"\r" in path.read_bytes() else "\n"
     try:
         draft.write_text(text, encoding="utf-8", newline=ending)
         shutil.copymode(path, draft)

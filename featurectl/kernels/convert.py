@@ -17,7 +17,7 @@ from pyarrow import types as arrow
 from featurectl.compiler import times
 from featurectl.compiler.plan import Column
 from featurectl.compiler.types import STRING, TIMESTAMP, Type
-from featurectl.errors import InputError
+from featurectl.errors import InputError, shown
 from featurectl.kernels.columns import MAX_BLOB, TIME, arrow_type, finite, known_in, matrix_of, vectors_from
 from featurectl.kernels.values import (
     BOOL_WORDS,
@@ -42,8 +42,8 @@ class Problem:
     def __str__(self) -> str:
         if not self.column:
             return self.reason
-        shown = "null" if self.value is None else repr(self.value) if isinstance(self.value, str) else str(self.value)
-        return f"column `{self.column}`: {shown if len(shown) <= 80 else shown[:77] + '...'} {self.reason}"
+        value = "null" if self.value is None else shown(self.value, repr if isinstance(self.value, str) else str)
+        return f"column `{self.column}`: {value} {self.reason}"
 
 
 Converted: TypeAlias = tuple[dict[str, pa.Array], dict[int, Problem]]
@@ -76,8 +76,8 @@ def convert(name: str, raw: Raw, type_: Type) -> tuple[pa.Array, dict[int, Probl
             values.append(read_value(value, type_))
         except BadValue as error:
             values.append(None)
-            shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
-            problems[row] = Problem(name, shown, str(error))
+            given = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+            problems[row] = Problem(name, given, str(error))
     return pa.array(values, arrow_type(type_)), problems
 
 
@@ -92,9 +92,9 @@ def read_time(value: Any, what: str) -> int:
     try:
         micros: int | None = read_value(value, TIMESTAMP)
     except BadValue as error:
-        raise InputError(f"{what}: {value!r} {error}", "a time without a zone is read as UTC") from None
+        raise InputError(f"{what}: {shown(value)} {error}", "a time without a zone is read as UTC") from None
     if micros is None:
-        raise InputError(f"{what}: {value!r} is not a time", "write one such as 2024-01-31T12:00:00Z")
+        raise InputError(f"{what}: {shown(value)} is not a time", "write one such as 2024-01-31T12:00:00Z")
     return micros
 
 

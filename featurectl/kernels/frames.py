@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler.plan import Column
-from featurectl.errors import InputError, suggest
+from featurectl.errors import InputError, shown, suggest_renaming
 from featurectl.kernels.collections import listed
 from featurectl.kernels.columns import whole
 from featurectl.kernels.convert import Raw
@@ -33,7 +33,7 @@ class Frame(ABC):
             return self.column(name)
         if not self.names and not self.rows:
             return []
-        raise InputError(f"{what} has no column `{name}`", suggest(name, map(str, self.names), "columns given"))
+        raise InputError(f"{what} has no column `{name}`", suggest_renaming(name, map(str, self.names)))
 
     def is_single(self, name: str) -> bool:
         """Whether the column was given as one value for all rows."""
@@ -56,7 +56,7 @@ class Records(Frame):
         records = list(data)
         for row, record in enumerate(records):
             if not isinstance(record, Mapping):
-                raise InputError(f"{what}, row {row + 1}: {record!r:.80} is not a dict", "give one dict for each row")
+                raise InputError(f"{what}, row {row + 1}: {shown(record)} is not a dict", "give one dict for each row")
         super().__init__(records, dict.fromkeys(name for record in records for name in record), len(records))
 
     def column(self, name: str) -> Raw:
@@ -136,6 +136,10 @@ def frame_of(data: Any, what: str, declared: Iterable[Column] = ()) -> Frame:
         return _Arrow(data, data.schema.names, data.num_rows)
     if _is(data, "pandas", "DataFrame"):
         return _Pandas(data, data.columns, len(data))
+    if _is(data, "pandas", "Series") and data.index.inferred_type == "string":  # One row, such as `iloc[0]` gives.
+        row = Records([dict(data.items())], what)
+        row.names = list(data.index)
+        return row
     if _is(data, "polars", "DataFrame") or _is(data, "polars", "LazyFrame"):
         return _Polars(data)
     if hasattr(data, "__arrow_c_stream__") and not _is_column(data):

@@ -48,6 +48,8 @@ def read_value(value: Any, type_: Type) -> Any:
             return None
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
+    if isinstance(value, Decimal) and value.is_snan():  # `math` raises on it.
+        return None
     if isinstance(value, float | Decimal) and not math.isfinite(value):
         return None
     return _READERS[type_.kind](value, type_)
@@ -167,8 +169,9 @@ def _collection(value: Any, type_: Type) -> list[Any]:
                 items.items() if isinstance(items, dict) else (p.values() if isinstance(p, dict) else p for p in items)
             )
             read = [(read_value(key, type_.item), read_value(count, INT)) for key, count in pairs]
-            if not any(None in pair for pair in read):
-                return read
+            # Saved from pandas, a map is a struct of every row's items, with null for those that this row lacks.
+            if all(key is not None for key, _ in read):
+                return [(key, count) for key, count in read if count is not None]
     except (ValueError, TypeError, RecursionError, BadValue):
         pass
     raise BadValue(f"is not a {type_}")

@@ -95,7 +95,10 @@ class Project:
     def applied(self) -> Applied:
         applied = self.registry.current()
         if not applied.version:
-            hint = "run `featurectl apply` there, or name the project's folder with `-C DIR`"
+            from featurectl.dsl.files import project_above
+
+            above = None if any(self.workspace.root.glob("*.feat")) else project_above(self.workspace.root)
+            hint = above or "run `featurectl apply` there, or name the project's folder with `-C DIR`"
             raise NotFoundError(f"no plan has been applied in {self.workspace.root}", hint)
         return applied
 

@@ -64,7 +64,7 @@ class Status:
     flink: FlinkStatus = field(default_factory=FlinkStatus)
     processes: list[ProcessStatus] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """What keeps events from reaching the log or the rows, or a model from scoring. Empty if all is healthy."""
+    """What keeps events from reaching the log or the rows, or makes lookups or scores fail. Empty if all is well."""
 
 
 def status(project: Project) -> Status:
@@ -157,7 +157,7 @@ def _problems(report: Status, streamed: set[str], archive_seconds: float) -> lis
     for view in report.views:
         if view.job:
             stages.append(("writer", view.name, view.job.writers, view.job.writer_lag_seconds))
-        if view.name in streamed and view.state in ("behind", "missing"):
+        if view.state == "missing" or (view.state == "behind" and view.name in streamed):
             problems.append(f"the rows of view `{view.name}` are {view.state}: run `featurectl materialize`")
     logs = {process.name: process.log for process in report.processes}
     for role, name, members, lag in stages:

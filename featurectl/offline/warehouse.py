@@ -50,7 +50,10 @@ class _File(InputFile, OutputFile):
         try:
             return self._storage.open(self._path)
         except FileNotFoundError:
-            hint = "check the setting `warehouse`, and that its folder or bucket exists; or restore the file"
+            hint = (
+                "check the setting `warehouse`, and that its folder or bucket exists. If the catalog is from an older "
+                "backup than the warehouse, later commits have deleted the file: restore both from one backup"
+            )
             raise StoreError(f"a file of the log is missing: {self._path}", hint) from None
 
     def to_input_file(self) -> InputFile:

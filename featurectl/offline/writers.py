@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -20,9 +21,12 @@ from featurectl.kernels.columns import finite, whole
 
 _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_LONGEST_NAME = 255
 
 
 def format_of(path: Path) -> str:
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in path.parts):
+        raise InputError(f"a name in {path!s:.80}... is over {_LONGEST_NAME} bytes", "choose a shorter one")
     suffix = (path.with_suffix("") if path.suffix in _CODECS else path).suffix.lower()
     if suffix not in _FORMATS or path.is_dir():
         raise InputError(f"cannot tell what to write to {path}", "name a file that ends in .parquet, .csv or .jsonl")
@@ -56,7 +60,7 @@ def open_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
 @contextmanager
 def unfinished_file(path: Path) -> Iterator[Path]:
     """Where to write a file that takes the place of `path` if all goes well."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    unfinished = path.with_name(f".{path.name:.50}.{secrets.token_hex(4)}.partial")
     try:
         yield unfinished
         unfinished.replace(path)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from featurectl.compiler.meaning import column_hashes
 from featurectl.compiler.plan import Plan
-from featurectl.errors import ConflictError, NotFoundError, newer_format, suggest
+from featurectl.errors import ConflictError, NotFoundError, newer_format, shown, suggest
 from featurectl.registry.database import Database
 
 FORMAT = 1
@@ -86,7 +86,7 @@ class ModelRecords:
         for model in reversed(found):
             if version in (None, model.version):
                 return model
-        raise NotFoundError(f"model `{name}` has no version {version!r}", f"its latest is {found[-1].version}")
+        raise NotFoundError(f"model `{name}` has no version {shown(version)}", f"its latest is {found[-1].version}")
 
     def routings(self) -> dict[str, Routing]:
         return {name: _routing(text) for name, text in self._stored().items()}

@@ -1,7 +1,6 @@
 """The gRPC clients. They need only grpc, protobuf, NumPy and Arrow."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any, Self, Unpack
 import grpc
 import pyarrow as pa
 
-from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError
+from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError, shown
 from featurectl.inference_hooks.retrieval.calls import Ranked, count_of
 from featurectl.serving import messages, protocol
 from featurectl.serving.messages import Lookup, Pushed, Ranking, Retrieving, Time
@@ -27,7 +26,8 @@ _OPTIONS = [
 ]
 _MOST_SECONDS = 365 * 86_400
 _HINTS = {
-    "UNAVAILABLE": "check that `featurectl serve` is running there, and whether it expects TLS",
+    "UNAVAILABLE": "check that `featurectl serve` is running there, that this is its gRPC port (6566 by default) and "
+    "not its HTTP port, and whether it expects TLS",
     "DEADLINE_EXCEEDED": "ask for fewer rows, or raise `timeout`",
 }
 
@@ -36,9 +36,10 @@ def _seconds(timeout: object) -> float | None:
     """gRPC takes a deadline that is too far off for one that has passed."""
     if timeout is None:
         return None
-    if not isinstance(timeout, Real) or math.isnan(timeout):
-        raise InputError(f"`timeout` is {timeout!r:.80}", "give a number of seconds")
-    return min(float(timeout), _MOST_SECONDS)
+    if not isinstance(timeout, Real) or timeout != timeout:
+        raise InputError(f"`timeout` is {shown(timeout)}", "give a number of seconds")
+    seconds: Any = timeout
+    return float(max(-1, min(seconds, _MOST_SECONDS)))
 
 
 class _Base:
@@ -58,11 +59,11 @@ class _Base:
         A connection stays with one of the server's workers, so it takes several to use them all.
         """
         if not isinstance(address, str):
-            raise InputError(f"`address` is {address!r:.80}", "give text, such as 127.0.0.1:6566")
+            raise InputError(f"`address` is {shown(address)}", "give text, such as 127.0.0.1:6566")
         if not isinstance(key, str | None):
             raise InputError(f"the API key is of type {type(key).__name__}", "give it as text")
         if not isinstance(tls, bool | str | os.PathLike):
-            raise InputError(f"`tls` is {tls!r:.80}", "name a PEM file, or give True")
+            raise InputError(f"`tls` is {shown(tls)}", "name a PEM file, or give True")
         if key and not (key.isascii() and key.isprintable()):
             raise InputError("the API key has characters that no key has", "give it without its line break")
         self._address, self._timeout = address, _seconds(timeout)

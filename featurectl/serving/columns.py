@@ -37,6 +37,8 @@ def _named(data: Any) -> Iterable[tuple[Any, Any]]:
     # The second is pandas, whose columns need not fit Arrow's types.
     if isinstance(data, Mapping) or (hasattr(data, "iloc") and hasattr(data, "columns")):
         return list(data.items())
+    if hasattr(data, "iloc") and data.index.inferred_type == "string":  # One row of such a table.
+        return [(name, [value]) for name, value in data.items()]
     if hasattr(data, "__arrow_c_stream__"):
         with suppress(pa.ArrowException):  # One column alone has such a stream too.
             table = pa.table(data)
@@ -96,6 +98,8 @@ def _vectors(values: list[list[Any] | None]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and value != value):
+        return None
+    if isinstance(value, Decimal) and value.is_nan():
         return None
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]")

@@ -1,6 +1,7 @@
 """An HTTP request's key, deadline and body."""
 
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -46,3 +47,15 @@ async def read_model(desk: Desk, request: Request, model: type[_Body]) -> _Body:
         problem = error.errors()[0]
         place = f"`{problem['loc'][0]}`" if problem["loc"] else "the body"
         raise InputError(f"{place:.200}: {problem['msg']}", "/docs describes each route's body") from None
+
+
+def refuse_inner_at(desk: Desk, request: Mapping[str, Any], service: str | None) -> None:
+    """Like any unknown column it would be ignored, and the values be for now. None stands for any service or view."""
+    if "at" not in request:
+        return
+    plan = desk.project.registry.recent().plan
+    columns = [column for one in plan.services if service in (None, one.name) for column in one.request]
+    columns += [key for view in plan.views if service is None for key in view.keys]
+    if all(column.name != "at" for column in columns):
+        hint = 'put it beside `request`: {"request": {...}, "at": "2024-01-31T12:00:00Z"}'
+        raise InputError("`request` holds `at`, which is no key or input here", hint)

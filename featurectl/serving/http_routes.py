@@ -25,7 +25,7 @@ from featurectl.online.answer import Answer
 from featurectl.serving import access, feast_protocol, metrics, oip_routes, protocol, ranks, scores
 from featurectl.serving import http_models as models
 from featurectl.serving.desk import Desk
-from featurectl.serving.http_calls import KEYED, call_of, read_model
+from featurectl.serving.http_calls import KEYED, call_of, read_model, refuse_inner_at
 
 _Route = TypeVar("_Route", bound=Callable[..., Any])
 _NUMBERS = (pa.int64(), pa.float64())
@@ -48,6 +48,7 @@ def http_app(desk: Desk) -> FastAPI:
         with call_of(desk, "http.lookup", request) as call:
             access.require_read(call.key, service)
             body = await read_model(desk, request, models.LookupRequest)
+            refuse_inner_at(desk, body.request, service)
             return await desk.lookup(call, service, body.request, body.at, lambda answer: _reply(answer, body))
 
     @post("/v1/sources/{source}/events", models.PushRequest, models.PushResponse, "featurectl")
@@ -62,8 +63,9 @@ def http_app(desk: Desk) -> FastAPI:
     async def score(model: str, request: Request) -> Response:
         """Looks up the model's features, and scores each row."""
         with call_of(desk, "http.score", request) as call:
-            async with scores.deployed(desk, call, model, None):
+            async with scores.deployed(desk, call, model, None) as deployment:
                 body = await read_model(desk, request, models.ScoreRequest)
+                refuse_inner_at(desk, body.request, deployment.live.model.service or "")
 
             def reply(scored: Scored) -> Response:
                 return _json(_lists(scored.arrays(body.details)))
@@ -76,6 +78,7 @@ def http_app(desk: Desk) -> FastAPI:
         with call_of(desk, "http.retrieve", request) as call:
             access.require_read(call.key, None)
             body = await read_model(desk, request, models.RetrieveRequest)
+            refuse_inner_at(desk, body.request, None)
             search = calls.search_of(index, body.k, body.vector, body.embedding, body.where, body.exact)
 
             def reply(found: Mapping[str, pa.Array]) -> Response:
@@ -89,6 +92,7 @@ def http_app(desk: Desk) -> FastAPI:
         with call_of(desk, "http.rank", request) as call:
             async with scores.deployed(desk, call, model, None):
                 body = await read_model(desk, request, models.RankRequest)
+                refuse_inner_at(desk, body.request, None)
             search = calls.optional_search(
                 body.index, body.candidates, body.vector, body.embedding, body.where, body.exact
             )

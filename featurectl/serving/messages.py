@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import pyarrow as pa
 
-from featurectl.errors import InputError
+from featurectl.errors import InputError, shown
 from featurectl.inference_hooks.retrieval import calls
 from featurectl.serving import arrays, columns, protocol
 
@@ -95,7 +95,7 @@ def _name(what: str, name: str | None) -> str | None:
 
 def _filled(message: Any, request: Any, at: Time) -> Any:
     if at is not None:
-        message.at = str(at).encode(errors="replace").decode()
+        message.at = shown(at, str).encode(errors="replace").decode()
         if not message.at:
             raise InputError("`at` is empty", "give a time such as 2024-01-31T12:00:00Z, or None for now")
     columns.write_request(message.columns, request)

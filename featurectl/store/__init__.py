@@ -6,13 +6,13 @@ PyIceberg or DuckDB.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from featurectl.errors import InputError, shown
 from featurectl.lifecycle import changes
-from featurectl.store.base import PathLike, Time, duration, micros, silent, words
+from featurectl.store.base import PathLike, Time, duration, micros, path_of, paths_of, require_names, silent, words
 from featurectl.store.models import ModelMethods
 from featurectl.store.monitoring import MonitoringMethods
 from featurectl.store.ranking import RankingMethods
@@ -56,6 +56,8 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
 
     def plan_rollback(self, version: int | None = None) -> changes.Proposal:
         """What returning to an earlier plan would change. By default, to the one before the current."""
+        if version is not None and not (isinstance(version, Integral) and abs(version) < 2**63):
+            raise InputError(f"`version` is {shown(version)}", "give the number of an earlier plan")
         return changes.propose_rollback(self._project, version)
 
     def rollback(
@@ -85,10 +87,11 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         from featurectl.offline.readers.style import Style
         from featurectl.offline.spelling.clocks import local_time
 
-        paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
+        require_names(source=source)
+        paths = paths_of(files)
         told = Style(**style)
         at = None if time is None else local_time(time, "`time`", told)
-        options = FileOptions(at, skip_bad_rows, words(nulls), told)
+        options = FileOptions(at, skip_bad_rows, words(nulls, "nulls"), told)
         return upkeep.ingest(self._project, source, paths, options, on_progress)
 
     def push(self, source: str, events: Any) -> Ingested:
@@ -98,6 +101,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """
         from featurectl.lifecycle import upkeep
 
+        require_names(source=source)
         return upkeep.push(self._project, source, events)
 
     def materialize(
@@ -140,11 +144,16 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         from featurectl.offline.readers.style import Style
 
         return self._training(service, time, as_known, engine).from_file(
-            Path(spine), Path(output), words(nulls), Style(**style), on_progress
+            path_of(spine, "spine", "for a frame, call `get_historical_features`"),
+            path_of(output, "output"),
+            words(nulls, "nulls"),
+            Style(**style),
+            on_progress,
         )
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""
+        require_names(service=service)
         answer = self._lookups.answer(service, request, None if at is None else micros(at, "at"))
         if self._project.workspace.own_settings.log_sample_rate:
             self._running()[0].record(answer)
@@ -155,6 +164,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         from featurectl.inference_hooks.monitoring.stored import tidy
         from featurectl.lifecycle import upkeep
 
+        require_names(source="" if source is None else source)
         waited, plan = duration(grace, "grace"), self._project.applied().plan
         if source:
             return upkeep.compact(self._project, [plan.source(source)], waited)
@@ -164,6 +174,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """Removes one entity's events and logged requests for good, and rebuilds every view of their sources."""
         from featurectl.inference_hooks.erasure import erase
 
+        require_names(entity=entity)
         self._stop_running()  # Its buffer may hold some of them.
         return erase(self._project, entity, key, on_build)
 
@@ -171,7 +182,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """Runs the `test` blocks of the files, or those with one of `names` in their title. It touches no data."""
         from featurectl.lifecycle.testing import run_tests
 
-        return list(run_tests(self._project.workspace.root, names))
+        return list(run_tests(self._project.workspace.root, words(names, "names")))
 
     def gc(self) -> Collected:
         """Removes the generations, Flink jobs and topics that the applied plan does not use."""
@@ -183,6 +194,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """The latest Kafka messages that the gate has rejected, up to `limit` of each source, oldest first."""
         from featurectl.lifecycle.rejects import rejects
 
+        require_names(source="" if source is None else source)
         return rejects(self._project, source, max(0, limit))
 
     def status(self) -> Status:
@@ -208,6 +220,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
     def _training(self, service: str, time: str, as_known: bool, engine: str) -> TrainingSets:
         from featurectl.offline.training import TrainingSets
 
+        require_names(service=service, time=time)
         plan = self._project.applied().plan
         return TrainingSets(
             self._project.workspace, self._project.logs, plan, plan.service(service), time, as_known, engine

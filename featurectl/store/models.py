@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from featurectl.lifecycle import models
-from featurectl.store.base import Base, PathLike, Time, micros, silent, words
+from featurectl.store.base import Base, PathLike, Time, micros, path_of, require_names, silent, words
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,8 +32,11 @@ class ModelMethods(Base):
         """Learns from a training set how to fill nulls, scale numbers and number categories."""
         from featurectl.inference_hooks.encoding import fit
 
-        names = None if columns is None else words(columns)
-        return fit(self._project.applied().plan.service(service), training, names, fill, scale, words(categories))
+        require_names(service=service)
+        names = None if columns is None else words(columns, "columns")
+        return fit(
+            self._project.applied().plan.service(service), training, names, fill, scale, words(categories, "categories")
+        )
 
     def to_tensors(
         self, service: str, training: Any, label: str | None = None, *, encoding: Encoding | None = None
@@ -43,6 +45,7 @@ class ModelMethods(Base):
         from featurectl.inference_hooks.devices import require_torch
         from featurectl.inference_hooks.encoding import encoding_for
 
+        require_names(service=service)
         require_torch()
         from featurectl.inference_hooks.pytorch.data import tensors
 
@@ -73,12 +76,14 @@ class ModelMethods(Base):
         """
         from featurectl.inference_hooks.registration import register
 
+        require_names(name=name, service=service)
         return register(self._project, name, module, service, training, encoding)
 
     def register_text_model(self, name: str, source: PathLike, task: str = "embed") -> ModelVersion:
         """The same for a Hugging Face name or a folder. `task` is `embed` or `rerank`."""
         from featurectl.inference_hooks.registration import register_text
 
+        require_names(name=name)
         return register_text(self._project, name, os.fspath(source), task)
 
     def list_models(self) -> list[models.Listed]:
@@ -94,10 +99,12 @@ class ModelMethods(Base):
         by: Iterable[str] = (),
     ) -> Routing:
         """Makes a version, by default the latest, the live one, or the shadow, or the challenger for a share."""
-        return models.promote(self._project, name, version, shadow, share, words(by))
+        require_names(name=name)
+        return models.promote(self._project, name, version, shadow, share, words(by, "by"))
 
     def retire_model(self, name: str, version: int | None = None) -> Routing:
         """Takes a version out of use, or by default all. Nothing is deleted."""
+        require_names(name=name)
         return models.retire(self._project, name, version)
 
     def score(
@@ -111,6 +118,7 @@ class ModelMethods(Base):
         timeout: float | None = None,
     ) -> pa.Table:
         """A `score` for each request row. `details` adds the `version` that gave it."""
+        require_names(model=model)
         import pyarrow as pa
 
         from featurectl.inference_hooks.scoring import deadline_in
@@ -142,7 +150,8 @@ class ModelMethods(Base):
         from featurectl.offline.readers.style import Style
         from featurectl.offline.spelling.clocks import local_time
 
+        require_names(model=model, into=into, column=column)
         told = Style(**style)
         when = None if at is None else local_time(at, "`at`", told)
-        options = RunOptions(into, column, time, when, version, actors, words(nulls), told)
-        return run_model(self._project, model, Path(file), options, on_progress)
+        options = RunOptions(into, column, time, when, version, actors, words(nulls, "nulls"), told)
+        return run_model(self._project, model, path_of(file, "file"), options, on_progress)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from featurectl.store.base import Base, Time, duration
+from featurectl.store.base import Base, Time, duration, require_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -18,6 +18,7 @@ class MonitoringMethods(Base):
         self, service: str, since: Time | None = None, until: Time | None = None, *, shadow: bool = False
     ) -> pa.Table:
         """The logged rows of a service, as a training set. With `shadow`, those that shadows scored."""
+        require_names(service=service)
         import pyarrow as pa
 
         from featurectl.inference_hooks.monitoring.stored import ServedRows, period
@@ -29,6 +30,7 @@ class MonitoringMethods(Base):
         from featurectl.inference_hooks.monitoring.skew import skew
         from featurectl.inference_hooks.monitoring.stored import period
 
+        require_names(service=service)
         return skew(self._project, service, period(since, until), duration(max_lag, "max_lag"))
 
     def drift(
@@ -44,5 +46,6 @@ class MonitoringMethods(Base):
         from featurectl.inference_hooks.monitoring.drift import drift
         from featurectl.inference_hooks.monitoring.stored import instant, period
 
+        require_names(name=name)
         start = None if baseline is None else instant(baseline, "baseline")
         return drift(self._project, name, period(since, until), start, version)

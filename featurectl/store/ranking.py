@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from featurectl.errors import NotFoundError
-from featurectl.store.base import Base, Time, micros
+from featurectl.store.base import Base, Time, micros, require_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -72,6 +72,7 @@ class RankingMethods(Base):
         from featurectl.inference_hooks.retrieval.calls import count_of, optional_search
         from featurectl.inference_hooks.retrieval.ranking import Ranking, require_ranker
 
+        require_names(model=model)
         search, k = optional_search(index, candidates, vector, embedding, where, exact), count_of("k", k)
         models, asked = self._running()[1], _asked(request, at, timeout)
         ranking = Ranking(self._retriever, asked)

@@ -22,7 +22,7 @@ def render(template: str, **values: Any) -> str:
 
 def save_report(report: SkewReport | DriftReport, path: Path) -> None:
     page = render("report.html", report=report, is_skew=isinstance(report, SkewReport))
-    draft = path.parent / f".{path.name}.part"
+    draft = path.parent / f".{path.name:.50}.part"
     try:
         draft.write_text(page, encoding="utf-8")
         draft.replace(path)

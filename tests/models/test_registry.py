@@ -80,7 +80,7 @@ def test_scores_in_process_follow_the_encoding_and_stop_if_the_plan_breaks_the_m
     run(folder, "apply", "--yes", "--force")
     with pytest.raises(ConflictError, match="trained on other features"):
         store.score("m", asked, NOW)
-    assert "model `m` version 1 gives no scores" in store.status().problems[0]
+    assert "model `m` version 1 gives no scores" in run(folder, "status", code=1).stderr
     pq.write_table(training, folder / "old.parquet")
     for old in (training, folder / "old.parquet"):
         with pytest.raises(InputError, match="`spend__mean` has been redefined"):
@@ -122,6 +122,8 @@ def test_versions_and_their_roles(store, training, folder):
             wrong()
     store.promote_model("m")
     assert roles() == [(None, 0), ("live", 1)]
+    assert run(folder, "model", "retire", "m").stdout == "Retired version 2.\nm: no version is in use.\n"
+    assert run(folder, "model", "retire", "m").stdout.startswith("Nothing to retire.")
     store.retire_model("m")
     with pytest.raises(NotFoundError, match="retired"):
         store.score("m", request(1))

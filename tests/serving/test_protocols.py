@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from featurectl import AsyncClient, Client, FeatureStore, InputError, NotFoundError
+from featurectl import AsyncClient, Client, FeaturectlError, FeatureStore, InputError, NotFoundError
 from featurectl.compiler import times
 from featurectl.serving import protocol
 from tests import oracle
@@ -202,6 +202,19 @@ def test_a_bad_request_names_its_field(server, service, given, kind, text):
     status, reply = server.http(f"/v1/services/{service}/features", {"request": INPUTS | given})
     assert status == (404 if kind is NotFoundError else 400)
     assert text in reply["detail"] + reply["hint"]
+
+
+def test_a_time_inside_the_request_is_refused(server):
+    status, reply = server.http("/v1/services/shop/features", {"request": INPUTS | {"user": "ann", "at": "2020-01-01"}})
+    assert (status, "beside `request`" in reply["hint"]) == (400, True)
+
+
+def test_the_client_takes_a_pandas_row_and_explains_the_http_port(server):
+    row = pd.Series({"user": "ann", "basket": 2, "taste": [1.0, 2.0], "when": None})
+    with Client(server.grpc) as client:
+        assert client.get_online_features("shop", row)["spend__orders"].to_pylist() == [1]
+    with Client(server.url.removeprefix("http://")) as client, pytest.raises(FeaturectlError, match="its HTTP port"):
+        client.get_online_features("shop", row)
 
 
 def test_a_client_made_by_reflection_and_health(server):
