@@ -2,6 +2,8 @@
 
 import json
 import sys
+import warnings
+from contextlib import AbstractContextManager, closing
 from dataclasses import astuple
 from enum import StrEnum
 from pathlib import Path
@@ -47,6 +49,11 @@ def open_store() -> "FeatureStore":
     return FeatureStore()
 
 
+def _unwarned() -> AbstractContextManager[object]:
+    """The command prints the result's warnings itself."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
 def request_of(pairs: list[str] | None) -> dict[str, str]:
     request: dict[str, str] = {}
     for pair in pairs or []:
@@ -68,7 +75,7 @@ def ingest(
     **style: Any,
 ) -> None:
     """Append files to a source's log, all or nothing."""
-    with progress_bar(f"ingesting {source}") as progress, noting_interrupts():
+    with progress_bar(f"ingesting {source}") as progress, noting_interrupts(), _unwarned():
         result = open_store().ingest(
             source, files, time=time, skip_bad_rows=skip_bad_rows, nulls=nulls or (), on_progress=progress, **style
         )
@@ -124,7 +131,10 @@ def join(
     **style: Any,
 ) -> None:
     """Write a training set: the spine's columns, then each row's features as of its time."""
-    with progress_bar(f"joining {service}") as progress:
+    from featurectl.lifecycle import caveats
+    from featurectl.lifecycle.project import Project
+
+    with progress_bar(f"joining {service}") as progress, _unwarned():
         result = open_store().join(
             service,
             spine,
@@ -136,6 +146,8 @@ def join(
             on_progress=progress,
             **style,
         )
+    with closing(Project(Path())) as project:
+        result.warnings.extend(caveats.of_files(project))
     for warning in result.warnings:
         note(f"warning: {warning}")
     if as_json:
@@ -152,9 +164,14 @@ def get(
 ) -> None:
     """Look up one entity's features online."""
     from featurectl.kernels.collections import listed
+    from featurectl.lifecycle import caveats
+    from featurectl.lifecycle.project import Project
 
     with open_store() as store:
         [row] = listed(store.get_online_features(service, request_of(pairs), at))
+    with closing(Project(Path())) as project:
+        for warning in [*caveats.of_lookup(project, service, request_of(pairs)), *caveats.of_files(project)]:
+            note(f"warning: {warning}")
     if as_json:
         print_json(row)
     else:

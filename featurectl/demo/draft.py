@@ -65,7 +65,7 @@ class _Drafter:
             key = self._columns[self._key]
             key.types, key.sample = [STRING], list(map(str, key.sample))  # The next file may have 007.
         self._source = _identifier(reader.path.name.partition(".")[0], "events")
-        stem = _identifier(self._key or "", "key")
+        stem = _identifier(self._key, "key")
         self._entity = _fresh(_identifier(stem.removesuffix("_id"), "key"), [self._source])
         self._view = _fresh(f"{self._entity}_{'activity' if self._time else 'profile'}", [self._source])
         self._service = _fresh(f"{self._entity}_features", [self._source])
@@ -80,7 +80,7 @@ class _Drafter:
     def _is_unique(self, name: str) -> bool:
         return len(set(self._columns[name].sample)) == len(self._columns[name].sample)
 
-    def _choose_key(self) -> str | None:
+    def _choose_key(self) -> str:
         """Events repeat their key. In a table with no times, it is what tells the rows apart."""
 
         def rank(name: str) -> tuple[bool, ...]:
@@ -91,7 +91,10 @@ class _Drafter:
             return is_named and is_apt, is_named and is_party, is_text, is_apt, is_named
 
         usable = [n for n in self._of_type(STRING, INT, BOOL) if self._columns[n].sample and len(n.encode()) <= 200]
-        return max(usable, key=rank, default=self._time)
+        if not usable:
+            hint = "features are kept for each key, so add a column of text or whole numbers, even if all are the same"
+            raise InputError(f"{self._reader.path} has no column that could be a key", hint)
+        return max(usable, key=rank)
 
     def _id(self) -> str | None:
         """Only one whose name says so: a wrong `@id` would drop events."""
@@ -101,19 +104,21 @@ class _Drafter:
 
     def text(self) -> str:
         time, id_ = self._time or _fresh("loaded_at", self._columns), self._id()
-        lines, key = [], self._key or time
+        lines, key = [], self._key
         for name, one in self._columns.items():
             path = f" @path({json.dumps('.'.join(one.path))})" * (len(one.path) > 1)
             lines.append(f"{_quoted(name)}: {one.types[0]}{' @time' * (name == time)}{' @id' * (name == id_)}{path}")
+        if self._time and not id_:
+            lines.append("# If a column tells events apart, mark it @id. Without one, a row in two files counts twice.")
         if not self._time:
             lines.append(f"{time}: timestamp @time  # the file has no times, so `ingest --time` gives one")
             self.notes.append("no column holds the rows' times. If a number does, name its unit with `--epoch`")
         elif self._bad_rows:
             self.notes.append(f"{self._bad_rows:,} of the rows are broken or lack a past time, and will be set aside")
         self.notes += self._split_time()
-        is_guess = not (self._key and self._columns[key].is_named_as_key)
+        is_guess = not self._columns[key].is_named_as_key
         self.notes += [f"no column is named like a key, so `{key}` is a guess"] * is_guess
-        key_type = self._columns[key].types[0] if self._key else TIMESTAMP
+        key_type = self._columns[key].types[0]
         file = "".join(filter(str.isprintable, self._reader.path.name))
         return "\n".join([
             f"# A draft, from {file}. Check the key, the time and the types.\n",
@@ -146,7 +151,7 @@ class _Drafter:
         return [f"{n} = {how}({_quoted(x)}){over}" for n, (how, x, over) in zip(names[1:], wanted, strict=True)]
 
     def steps(self, file: Path) -> list[str]:
-        reader, key = self._reader, self._columns.get(self._key or "")
+        reader, key = self._reader, self._columns[self._key]
         told = asdict(reader.style) | {"sheet": reader.part(()) or None}
         flags = [word for name, value in told.items() if value for word in _option(flag(name), value)]
         flags += [word for null in reader.nulls for word in _option("--null", null)]
@@ -156,11 +161,11 @@ class _Drafter:
         ingest = ["ingest", self._source, shown, *flags, *["--skip-bad-rows"] * bool(self._bad_rows)]
         steps = [["check"], ["apply"], ingest + ["--time", times.format_time(newest)] * (not self._time)]
         steps.append(["materialize"])
-        if key and re.fullmatch(r"[^-=][^=]*", self._key or ""):
+        if re.fullmatch(r"[^-=][^=]*", self._key):
             value = next((text for text, _ in Counter(map(str, key.sample)).most_common() if text.isprintable()), "")
             steps.append(["get", self._service, f"{self._key}={value}", *["--at", after] * bool(self._time)])
         is_spine = not (self._bad_rows or reader.has_twins)
-        if key and self._time and is_spine and len(key.path + self._columns[self._time].path) == 2:
+        if self._time and is_spine and len(key.path + self._columns[self._time].path) == 2:
             output = _fresh("training", [reader.path.stem]) + ".parquet"
             steps.append(["join", self._service, shown, *_option("--time", self._time), "-o", output, *flags])
         return [shlex.join(["featurectl", *step]) for step in steps]

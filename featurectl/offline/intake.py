@@ -17,9 +17,9 @@ from featurectl.errors import InputError, closest
 from featurectl.kernels.columns import TIME
 from featurectl.kernels.convert import Problem, Raw
 from featurectl.kernels.frames import Frame, frame_of
-from featurectl.offline import gate
+from featurectl.offline import gate, overlap
 from featurectl.offline.catalog import Logs
-from featurectl.offline.duck import connect
+from featurectl.offline.duck import Duck, connect
 from featurectl.offline.fields import flattened, given_columns
 from featurectl.offline.log import Log
 from featurectl.offline.readers import open_reader
@@ -29,6 +29,7 @@ from featurectl.offline.spelling import Spelling
 from featurectl.workspace import Workspace
 
 _WITH_FLAGS = ".flags"
+_MOST_SAMPLED_FILES = 20
 
 
 @dataclass
@@ -109,6 +110,8 @@ def ingest(
                 staged[digest] = reader.path, gate.stage(source, tables, duck.scratch / f"{digest}.parquet", first)
             done += reader.size
             progress(done, total)
+        if not source.id:
+            result.warnings += _overlaps(duck, before, [one for one in staged.values() if one[1].rows])
         if result.bad_rows:
             kept = (
                 workspace.folder("bad-rows") / f"{source.name}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:8]}.jsonl"
@@ -127,6 +130,20 @@ def ingest(
 
         logs.commit(source, admit)
     return result
+
+
+def _overlaps(duck: Duck, log: Log, files: Sequence[tuple[Path, gate.Staged]]) -> Iterator[str]:
+    for index, (path, file) in enumerate(files[:_MOST_SAMPLED_FILES]):
+        if overlap.repeats_log(duck, log, file):
+            earlier = "events that the log already had"
+        elif index and overlap.repeats_file(duck, log, file, files[index - 1][1]):
+            earlier = f"rows of {files[index - 1][0]}"
+        else:
+            continue
+        yield (
+            f"many rows of {path} equal {earlier}, and now count twice, as `{log.source.name}` has no `@id`. "
+            "To start afresh, give the source a new name, and an `@id` if a column tells its events apart"
+        )
 
 
 def _digest(reader: Reader, source: Source, options: FileOptions) -> str:
@@ -190,6 +207,7 @@ def _validated(
             yield batch, raw
 
     spelling = Spelling(reader, source.columns, batches)
+    first_bad, good = None, 0
     for batch, raw in batches():
         table, problems = gate.validate(source, raw, times.now(), spelling.convert)
         if bad := batch.locate(problems):
@@ -200,7 +218,12 @@ def _validated(
                 raise InputError(str(bad[0]), hint)
             _set_aside(bad, bad_rows)
             result.bad_rows += len(bad)
+            first_bad = first_bad or bad[0]
+        good += table.num_rows
         yield table
+    if first_bad and not good:
+        hint = "check the source's columns and the flags against the file. Nothing was ingested"
+        raise InputError(f"every row of {reader.path} is bad. The first: {first_bad}", hint)
     given = [*seen, *[source.time] * (options.time is not None)]
     result.warnings += [*reader.warnings, *(_absent_columns(plan, source, given, str(reader.path)) if seen else [])]
 
@@ -223,10 +246,13 @@ def _absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str)
         if match := closest(name, strangers, cutoff=0 if keys <= set(absent) and name in keys else 0.8):
             hint = f"rename `{match}` to `{name}`; if they differ, give `{name}` as null"
             raise InputError(f"{what} has no column `{name}`, but has `{match}`", hint)
+    read = {column.name for column in given_columns(source)}
+    unread = ", ".join([f"`{name:.60}`" for name in strangers if name not in read][:5])
+    slip = f". Not declared, and so ignored: {unread}" * bool(unread)
     return [
         f"{what} has nothing at `{paths[name]}`, so `{name}` is null"
         if name in paths
-        else f"{what} has no `{name}`, so it is null"
+        else f"{what} has no `{name}`, so it is null{slip}"
         for name in absent
     ]
 

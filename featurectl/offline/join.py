@@ -76,6 +76,8 @@ class Join:
             scan = Scan(view.source, tuple(key.column for key in view.keys), lookup.columns)
             self.scans.setdefault(scan, {}).update({f"{lookup.name}.{n}": view.feature(n) for n in lookup.features})
         self.logs = {source: open_log(source) for source in {scan.source for scan in self.scans}}
+        self.met: set[Scan] = set()
+        """Those that have found an event of a spine's key, within reach of its times."""
 
     @property
     def bytes_per_row(self) -> int:
@@ -89,7 +91,9 @@ class Join:
         features: dict[str, pa.Array] = {}
         for scan, wanted in self.scans.items():
             keys = [spine[name] for name in scan.request_columns]
-            arrays = _join_scan(duck, self.logs[scan.source], scan.key_columns, wanted, keys, times, known)
+            arrays, met = _join_scan(duck, self.logs[scan.source], scan.key_columns, wanted, keys, times, known)
+            if met:
+                self.met.add(scan)
             features.update(zip(wanted, arrays, strict=True))
         return outputs_of(self.service, spine, time, features)
 
@@ -107,8 +111,8 @@ def _join_scan(
     keys: list[pa.Array],
     times: Ints,
     known: AsKnown | None,
-) -> list[pa.Array]:
-    features, more = list(wanted.values()), known.columns if known else ()
+) -> tuple[list[pa.Array], bool]:
+    features, more, met = list(wanted.values()), known.columns if known else (), False
     indexes, distinct = number_keys(keys)
     results = [_Result(feature, indexes) for feature in features]
     if len(distinct[0]):
@@ -125,13 +129,15 @@ def _join_scan(
             rows = order[np.arange(len(groups)) + skipped[groups]]
             reader = WindowReader(bucket, groups, times[rows])
             if known:
-                reader.hide_unarrived(known.arrivals(log, bucket), known.horizons[rows])
+                arrivals, horizons = known.arrivals(log, bucket), known.horizons[rows]
+                reader.hide_unarrived(arrivals, horizons)
+            met = met or not known or bool(arrivals.min() < horizons.max())
             values = {name: reader.read(feature) for name, feature in wanted.items()}
             for found, result in zip(values.values(), results, strict=True):
                 result.put(rows, found)
             if known:
                 known.inspect(rows, reader, values)
-    return [result.finish() for result in results]
+    return [result.finish() for result in results], met
 
 
 def needed(features: list[Feature], times: Ints) -> Range:

@@ -1,6 +1,7 @@
 """Builds training sets: a spine in, the spine and its features out."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from featurectl.kernels.frames import frame_of
 from featurectl.offline.catalog import Logs
 from featurectl.offline.duck import connect
 from featurectl.offline.join import AsKnown, Join, check_no_clash, spine_columns
+from featurectl.offline.misses import Misses
 from featurectl.offline.ray.join import Spine, join_on_ray, rows_per_slice
 from featurectl.offline.ray.output import Output
 from featurectl.offline.ray.session import in_order, is_ray, session
@@ -56,18 +58,24 @@ class TrainingSets:
         self._stamp = {STAMP: json.dumps(column_hashes(plan, service))}
         self._columns = spine_columns(service, time)
         sources = dict.fromkeys(plan.source(plan.view(lookup.view).source) for lookup in service.lookups)
-        self._warnings = [
-            f"source `{source.name}` has no `@arrived` column, so an event is known only from when it was ingested"
+        self._unstamped = {
+            source.name: f"source `{source.name}` has no `@arrived` column, "
+            "so an event is known only from when it was ingested"
             for source in sources
             if as_known and not source.arrived
-        ]
+        }
         self._join = Join(plan, service, lambda name: logs.open(plan.source(name)))
+        self._misses = Misses(self._join, time, as_known)
 
     def from_frame(self, spine: Any) -> Any:
         frame = frame_of(spine, "the spine", self._columns)
         check_no_clash(self._service, frame.names, "the spine")
         typed = typed_spine(frame, self._columns, self._time)
         joined = frame.extended(self._features_on_ray(typed) if self._on_ray else self._features(typed))
+        # A pushed or streamed event is stamped as it arrives, so only history from files is in doubt.
+        doubts = [text for source, text in self._unstamped.items() if self._join.logs[source].file_bounds()]
+        for text in [*doubts, *self._misses.warnings()]:
+            warnings.warn(text, stacklevel=3)
         if isinstance(joined, pa.Table | pa.RecordBatch):
             return joined.replace_schema_metadata((joined.schema.metadata or {}) | {STAMP.encode(): self._stamp[STAMP]})
         getattr(joined, "attrs", {}).update(self._stamp)
@@ -91,8 +99,8 @@ class TrainingSets:
                 del piece
 
         rows = (self._write_on_ray if self._on_ray else self._write)(slices, output)
-        warnings = [*self._warnings, *reader.warnings]
-        return Joined(self._service.name, rows, len(self._service.outputs), str(output), warnings)
+        found = [*self._unstamped.values(), *reader.warnings, *self._misses.warnings()]
+        return Joined(self._service.name, rows, len(self._service.outputs), str(output), found)
 
     def _write(self, slices: Callable[[int], Iterator[Slice]], output: Path) -> int:
         rows = 0
@@ -106,20 +114,29 @@ class TrainingSets:
 
     def _write_on_ray(self, slices: Callable[[int], Iterator[Slice]], output: Path) -> int:
         settings, file = self._workspace.settings, Output(format_of(output), codec_of(output), self._stamp)
+        pieces = map(self._probed, slices(task_bytes(settings) // 2))
         with session(settings):
-            spine = Spine(slices(task_bytes(settings) // 2), self._time, rows_per_slice(self._join, settings))
+            spine = Spine(pieces, self._time, rows_per_slice(self._join, settings))
             file.write(output, join_on_ray(self._join, spine, self._as_known, settings, file.encode, 2))
         return spine.bounds[-1]
 
     def _features_on_ray(self, typed: dict[str, pa.Array]) -> pa.Table:
         settings, own = self._workspace.settings, pa.table({self._time: typed[self._time]})
         with session(settings):
-            spine = Spine([Slice(own, typed)], self._time, rows_per_slice(self._join, settings))
+            spine = Spine([self._probed(Slice(own, typed))], self._time, rows_per_slice(self._join, settings))
             slices = join_on_ray(self._join, spine, self._as_known, settings, _outputs_only, 1)
             # Copied, because the object store may be about to go.
             return unpacked(*map(np.copy, in_order(outputs for [outputs] in slices)))
 
+    def _probed(self, piece: Slice) -> Slice:
+        self._misses.see(piece.typed)
+        if len(self._join.met) < len(self._join.scans):
+            with connect(self._workspace) as duck:
+                self._misses.probe(duck, piece.typed)
+        return piece
+
     def _features(self, spine: dict[str, pa.Array]) -> pa.Table:
+        self._misses.see(spine)
         known = AsKnown(raw_values(spine[self._time], np.int64)) if self._as_known else None
         with connect(self._workspace) as duck:
             return self._join(duck, spine, self._time, known)

@@ -110,7 +110,10 @@ DRAFTS = {
         "7;1706713509000;1.234,50 €;nein;\n7;1706713510000;-2,00 €;ja;\n",
         ["{ Kunde: string }", "Gebucht: timestamp @time", "Betrag: float", "Storno: bool"],
     ),
-    "readings.csv": ("x,y\n0.5,1.5\n", ["entity key { loaded_at: timestamp }"]),
+    "aligned.txt": (
+        " customer_id  date cds\r\n 00001 19970101  1\r\n 00001 19970112 12\r\n",
+        ["{ customer_id: string }", "date: timestamp @time", "cds: int", "mark it @id"],
+    ),
 }
 
 
@@ -122,12 +125,18 @@ def test_a_draft_works_as_printed(name, tmp_path):
     assert [part for part in expected if part not in text] == []
     printed = {words[1]: call(tmp_path / "new", *words[1:]).stdout for words in map(shlex.split, steps)}
     assert ("Ingested 0" in printed["ingest"], "--null NA" in steps[2]) == (False, False)
-    assert name == "readings.csv" or printed["get"].split()[1] not in ("0", "null")
+    assert printed["get"].split()[1] not in ("0", "null")
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [("k,t\na,03/04/2024\n", "--date-order"), ("a,1.5,2024-01-01\nb,2,2024-01-02\n", "no header"), ("k,t\n", "no val")],
+    [
+        ("k,t\na,03/04/2024\n", "--date-order"),
+        ("a,1.5,2024-01-01\nb,2,2024-01-02\n", "no header"),
+        ("k,t\n", "no val"),
+        ("temp,date\n47.8,2010/01/01\n", "could be a key"),
+        ("x,y\n0.5,1.5\n", "could be a key"),
+    ],
 )
 def test_no_draft_is_written_from_a_guess(data, message, tmp_path):
     with pytest.raises(InputError, match=message):

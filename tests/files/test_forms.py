@@ -21,6 +21,7 @@ ARRAY = json.dumps(RECORDS, default=str, indent=1)
 SHEET = [NAMES, *ROWS]
 COMMAS = ["1234,5", "-0,25", "2,125"]
 BERLIN = ["2024-03-04 10:05", "2024-07-31 02:30:15", "2024-12-01 13:00"]
+FILLED = {"items": ["1200", '""', "3"], "paid": ["true", "false", "NA"]}
 OPEN_DATES = ["03/04/2024", "05/06/2024", "07/07/2024"]
 
 
@@ -49,6 +50,8 @@ SAME = {
     "sep line": "sep=*\n" + table("*"),
     "spaces after separators": table(", "),
     "aligned": table(" | "),
+    "spaces": table(" "),
+    "runs of spaces": "".join(f"  {line} \r\n" for line in table("   ", **FILLED).splitlines()),
     "trailing separators": TEXT.replace("\n", ",,\n"),
     "separator after each row": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "separator after the header": f"{HEADER},\n{BODY}",
@@ -162,6 +165,8 @@ THOUSANDS = table("\t", amount=["1.234", "2", "3"])
 REFUSED = {
     "point, tabs, commas beside": (beside(THOUSANDS, "\t", "1,5", "2", "3"), r"could be 1.234 or 1234.*\n.*--decimal"),
     "point, tabs, dotted dates": (beside(THOUSANDS, "\t", *["31.01.2024"] * 3), r"could be 1.234 or 1234"),
+    "a gap among runs of spaces": (table("  ", **FILLED) + table("  ", paid=FILLED["paid"]).split("\n", 1)[1],
+                                   r"line 6: the header has 6 fields, but this row has 5. Between spaces"),
     "two currencies": (table(amount=["$1", "$2", "€3"]), r"line 4.*another currency than the \$"),
     "a day with an offset": (table(at=["2024-01-31-05:00"] * 3), r"line 2.*is not a time"),
     "percent": (table(amount=["1%"] * 3), r"line 2.*a percentage"),

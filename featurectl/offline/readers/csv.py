@@ -116,7 +116,9 @@ class CsvReader(Reader):
             if fields is None:
                 problem: Problem | None = Problem("", None, "a quote is not closed at the end of its value")
             elif len(fields) != width:
-                problem = Problem("", None, f"the header has {width} fields, but this row has {len(fields)}")
+                spaces = '. Between spaces, quote a value that has one, and write an empty one as ""'
+                cause = f"the header has {width} fields, but this row has {len(fields)}"
+                problem = Problem("", None, cause + spaces * (dialect.separator == " "))
             else:
                 problem, row = problems.get(row), row + 1
             if problem:

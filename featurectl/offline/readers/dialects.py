@@ -15,6 +15,7 @@ LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _SEPARATORS = ",\t;|"
 # These are common in text too, so it takes the declared names, or Excel's `sep=` line, to choose one.
 _RARE_SEPARATORS = "\x01^~: "
+_EVEN = 0.75
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 # Lines that are no row of a table: spaces, DOS's end of file, and what a database's shell puts around a result.
 _FILLER = re.compile(r"[\s\x1a]*|[-+]{3,}|\(\d+ rows?( affected)?\)")
@@ -32,19 +33,21 @@ class Row(NamedTuple):
 class Dialect:
     def __init__(self, separator: str, is_padded: bool = False, ends_rows: bool = False, header: bytes = b"") -> None:
         """If it `is_padded`, the spaces around a value are not part of it. If it `ends_rows`, a separator follows the
-        last value too. The `header` comes again where files were put end to end.
+        last value too. The `header` comes again where files were put end to end. A padded space is a run of spaces.
         """
         self.separator, self.is_padded, self._ends_rows, self._header = separator, is_padded, ends_rows, header
         mark = re.escape(separator).encode()
         edge = mark + rb"\r\n"
         # A quote opens a value only at its start, and must then close it at its end. Elsewhere it is just text.
         row = rb'(?:[^"\r\n]++|(?<![^%b])%b(?![^%b])|(?<=[^%b])")*+' % (edge, _QUOTED, edge, edge)
-        if is_padded:
+        if is_padded and separator != " ":
             field = rb' *+(?:%b *+|(?!")[^%b]*+)' % (_QUOTED, edge)
             row = rb"%b(?:%b%b)*+" % (field, mark, field)
         self.row = re.compile(row + rb"(?:\r\n?|\n|\Z)")
         self.rows = re.compile(rb"(?:%b)*+" % self.row.pattern)
         self._padding = re.compile(rb"(?<![^%b])(?: *+(%b)| ++)|(?<! ) ++(?![^%b])" % (edge, _QUOTED, edge))
+        if separator == " ":
+            self._padding = re.compile(rb"(?<![^%b])(?:(%b)| ++)| ++(?![^\r\n])" % (edge, _QUOTED))
         self._ending = re.compile(rb"(?<![^%b])(%b)|%b(?![^\r\n])" % (edge, _QUOTED, mark))
 
     def plain(self, rows: bytes) -> bytes:
@@ -104,7 +107,8 @@ def first_rows(start: bytes, declared: Sequence[str]) -> tuple[Dialect, list[Row
     stated = re.match(rb'"?sep=([!#-~\t ])"?[\r\n]', start, re.IGNORECASE)
     found = []
     for separator in stated[1].decode() if stated else _SEPARATORS + _RARE_SEPARATORS * bool(declared):
-        dialect = Dialect(separator, _is_padded(separator, start, declared))
+        is_padded = _is_aligned(start, declared) if separator == " " else _is_padded(separator, start, declared)
+        dialect = Dialect(separator, is_padded)
         rows = _well_quoted(dialect, start)[bool(stated) :]
         cells = [row.fields or [] for row in rows]
         named, width = max((headers.named_in(row, declared) for row in cells), default=0), headers.usual_width(cells)
@@ -113,12 +117,34 @@ def first_rows(start: bytes, declared: Sequence[str]) -> tuple[Dialect, list[Row
         found.append(((named, separator in _SEPARATORS, alike, width > 1 and separator != ",", width), dialect, rows))
         if named == len(declared) > 1:
             break
-    return max(found, key=lambda one: one[0])[1:]
+    rank, dialect, rows = max(found, key=lambda one: one[0])
+    if not (stated or declared) and rank[-1] == 1:
+        # With no names to go by, a space separates only what would otherwise be one column, with numbers in it.
+        spaced = Dialect(" ", _is_aligned(start, ()))
+        split = _well_quoted(spaced, start)
+        has_values = any(headers.VALUE.fullmatch(cell) for row in split[1:] for cell in row.fields or [])
+        if has_values and _evenness(split, ())[0] >= _EVEN:
+            return spaced, split
+    return dialect, rows
+
+
+def _is_aligned(start: bytes, declared: Sequence[str]) -> bool:
+    """Whether a run of spaces is one separator. Otherwise there is an empty value between two."""
+    runs, single = (_evenness(_well_quoted(Dialect(" ", padded), start), declared) for padded in (True, False))
+    return runs[0] >= _EVEN and (runs > single or not single[1])
+
+
+def _evenness(rows: Sequence[Row], declared: Sequence[str]) -> tuple[float, bool]:
+    """The share of rows that are as wide as the header, and whether that names all but a column of row labels."""
+    cells = [row.fields or [] for row in rows]
+    header, *below = cells[headers.find_header(cells, declared) :] if cells else [[]]
+    alike = sum(len(row) == len(header) > 1 for row in below)
+    return alike / len(below) if below else 1, all(header[1:])
 
 
 def _is_padded(separator: str, start: bytes, declared: Sequence[str]) -> bool:
     """A space after each separator of the header shows that the rows have them too."""
-    if separator == " " or f"{separator} ".encode() not in start or any(name != name.strip() for name in declared):
+    if f"{separator} ".encode() not in start or any(name != name.strip() for name in declared):
         return False
     rows = _well_quoted(Dialect(separator, True), start)
     header = rows[headers.find_header([row.fields or [] for row in rows], declared)].text if rows else b""

@@ -1,0 +1,83 @@
+"""Notices a join whose spine meets no event. Its training set would be all zeros and nulls, and look valid."""
+
+import numpy as np
+import pyarrow as pa
+
+from featurectl.compiler import times
+from featurectl.kernels.columns import raw_values
+from featurectl.offline.duck import Duck
+from featurectl.offline.join import Join, Scan, needed
+from featurectl.offline.log import ARRIVED, Log, Range
+from featurectl.offline.scans import field, scan_events
+
+# A few rows may well be all newcomers.
+_FEWEST_ROWS = 50
+_FIRST_TRY = 1_000
+
+
+class Misses:
+    def __init__(self, join: Join, time: str, as_known: bool) -> None:
+        self._join, self._time, self._as_known = join, time, as_known
+        self._rows, self._first, self._last = 0, times.LATEST, times.EARLIEST
+        self._examples: dict[Scan, str] = {}
+
+    def see(self, spine: dict[str, pa.Array]) -> None:
+        stamps = raw_values(spine[self._time], np.int64)
+        if not len(stamps):
+            return
+        self._rows += len(stamps)
+        self._first, self._last = min(self._first, int(stamps.min())), max(self._last, int(stamps.max()))
+        for scan in self._unmet():
+            keys = (f"{name}={spine[name][0].as_py()!r:.60}" for name in scan.request_columns)
+            self._examples.setdefault(scan, ", ".join(keys))
+
+    def probe(self, duck: Duck, spine: dict[str, pa.Array]) -> None:
+        """For a join that runs elsewhere, and so does not say what it has met. It stops at the first event."""
+        stamps = raw_values(spine[self._time], np.int64)
+        for scan in self._unmet() if len(stamps) else ():
+            log, within = self._join.logs[scan.source], needed(list(self._join.scans[scan].values()), stamps)
+            # A user's own table is read whole before any query, which is too much for a warning.
+            if log.source.table or self._has_event(duck, log, scan, spine, within, int(stamps.max())):
+                self._join.met.add(scan)
+
+    def _has_event(
+        self, duck: Duck, log: Log, scan: Scan, spine: dict[str, pa.Array], within: Range, last: int
+    ) -> bool:
+        events = scan_events(duck, log, [*scan.key_columns, *[ARRIVED] * self._as_known], within)
+        tests = [f"{field(log, name)} = k{i}" for i, name in enumerate(scan.key_columns)]
+        where = f"WHERE epoch_us({field(log, ARRIVED)}) < {last:d}" * self._as_known
+        rows = len(spine[self._time])
+        for count in sorted({min(rows, _FIRST_TRY), rows}) if events else ():
+            keys = duck.table("keys", {f"k{i}": spine[name][:count] for i, name in enumerate(scan.request_columns)})
+            if len(duck.fetch(f"SELECT 1 FROM {events} SEMI JOIN {keys} ON {' AND '.join(tests)} {where} LIMIT 1")):
+                return True
+        return False
+
+    def warnings(self) -> list[str]:
+        return [self._warning(scan) for scan in self._unmet()] if self._rows >= _FEWEST_ROWS else []
+
+    def _unmet(self) -> list[Scan]:
+        return [scan for scan in self._join.scans if scan not in self._join.met]
+
+    def _warning(self, scan: Scan) -> str:
+        wanted = self._join.scans[scan]
+        views = ", ".join(dict.fromkeys(f"`{name.partition('.')[0]}`" for name in wanted))
+        within = needed(list(wanted.values()), np.array([self._first, self._last]))
+        cause = self._cause(scan, self._join.logs[scan.source], within)
+        return f"none of the spine's {self._rows:,} rows has an event in {views}, so those features are empty: {cause}"
+
+    def _cause(self, scan: Scan, log: Log, within: Range) -> str:
+        files = log.files(Range())
+        if not files:
+            return f"source `{scan.source}` has no events. Run `featurectl ingest`"
+        oldest = files[0].least(log.field_ids[log.source.time])
+        spans = f"`{self._time}` is {_span(self._first, self._last)}, and the events are {_span(oldest, log.newest())}"
+        if not log.files(within):
+            return f"{spans}. Check the times, and the unit of any that were numbers"
+        keys = f"that keys such as {self._examples[scan]} are written as in `{scan.source}`"
+        return f"check {keys}{', and that its events had arrived by then' * self._as_known}. {spans}"
+
+
+def _span(first: int, last: int) -> str:
+    days = (times.format_time(min(max(time, times.EARLIEST), times.LATEST))[:10] for time in (first, last))
+    return "from {} to {}".format(*days)
