@@ -114,7 +114,8 @@ def _parse_declaration(file: File, tokens: list[Token], into: list[Declaration])
             tree = parser.feed_token(Token("$END", ""))
         except UnexpectedToken:
             # The error's own `expected` also has what may follow the same rule elsewhere in the grammar.
-            found.append(in_declaration(file, attempt, fed, parser.accepts()))
+            expected = parser.accepts()  # type: ignore[no-untyped-call]
+            found.append(in_declaration(file, attempt, fed, expected))
             following = _next_statement(tokens, max(position + 1, position + fed - body))
             if fed < body or following is None or tokens[0] == "test" or len(found) >= MOST_ERRORS:
                 return found

@@ -54,8 +54,8 @@ def refuse_inner_at(desk: Desk, request: Mapping[str, Any], service: str | None)
     if "at" not in request:
         return
     plan = desk.project.registry.recent().plan
-    columns = [column for one in plan.services if service in (None, one.name) for column in one.request]
-    columns += [key for view in plan.views if service is None for key in view.keys]
-    if all(column.name != "at" for column in columns):
+    names = [column.name for one in plan.services if service in (None, one.name) for column in one.request]
+    names += [key.name for view in plan.views if service is None for key in view.keys]
+    if "at" not in names:
         hint = 'put it beside `request`: {"request": {...}, "at": "2024-01-31T12:00:00Z"}'
         raise InputError("`request` holds `at`, which is no key or input here", hint)

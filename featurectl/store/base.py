@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from featurectl.compiler.times import parse_duration
 from featurectl.errors import InputError, shown
@@ -85,7 +85,7 @@ def words(given: Iterable[str], what: str) -> tuple[str, ...]:
     for word in found:
         if not isinstance(word, str):
             raise InputError(f"`{what}` holds a value of type {type(word).__name__}", "give text, or a list of texts")
-    return cast(tuple[str, ...], found)
+    return found
 
 
 def require_names(**names: object) -> None:
