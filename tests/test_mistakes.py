@@ -75,7 +75,7 @@ def test_an_output_may_have_the_longest_name(store, tmp_path):
 @pytest.mark.parametrize("line", [r'warehouse = "a\u0000"', 'schema_registry_url = "http://[x"'])
 def test_a_setting_that_python_would_choke_on_is_named(tmp_path, line):
     (tmp_path / "featurectl.toml").write_text(line)
-    with pytest.raises(InputError, match=f"`{line.split()[0]}` is not valid: it "):
+    with pytest.raises(InputError, match=f"the setting `{line.split()[0]}`"):
         FeatureStore(tmp_path)
 
 
