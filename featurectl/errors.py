@@ -1,7 +1,10 @@
 """Every failure that a user can cause or mend. Each says what went wrong and what to do about it."""
 
 import difflib
+import warnings
 from collections.abc import Callable, Iterable
+
+UNDECLARED = "Not declared, and so ignored"
 
 
 class FeaturectlError(Exception):
@@ -91,6 +94,13 @@ def newer_format(what: str, found: object) -> StoreError:
         f"{what} has format version {found}, which this featurectl cannot read",
         "upgrade featurectl to the version that wrote it",
     )
+
+
+def warn_of_slips(found: Iterable[str]) -> None:
+    """For a push's warnings. To leave a column out is ordinary, unless an unknown one stands in its place."""
+    for text in found:
+        if UNDECLARED in text:
+            warnings.warn(text, stacklevel=3)
 
 
 def first_line(error: BaseException) -> str:

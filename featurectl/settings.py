@@ -126,13 +126,18 @@ class Settings(BaseSettings):
 
 def load_settings(root: Path) -> Settings:
     path = root / FILE_NAME
+    hint = 'write each setting as `name = "value"`, and a value with a backslash in single quotes'
     try:
         written = tomllib.loads(decoded(path.read_bytes(), str(path))) if path.exists() else {}
     except tomllib.TOMLDecodeError as error:
-        hint = 'write each setting as `name = "value"`, and a value with a backslash in single quotes'
         raise InputError(f"{path}: {error}", hint) from None
     for name in written.keys() - Settings.model_fields.keys():
         raise InputError(f"{path}: unknown setting `{name}`", suggest(name, Settings.model_fields, "settings"))
+    for name, value in _dotted(written).items():
+        # An option may be a key of several lines, so of those only one that starts as a Windows path is checked.
+        is_checked = isinstance(value, str) and ("_options." not in name or re.match(r"[A-Za-z]:", value))
+        if is_checked and (control := re.search(r"[\x00-\x1f\x7f]", value)):
+            raise InputError(f"{path}: the setting `{name}` holds the control character {control[0]!r}", hint)
     try:
         return Settings(**{name: _dotted(value) for name, value in written.items()})
     except SettingsError as error:

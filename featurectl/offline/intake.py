@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, Source
-from featurectl.errors import InputError, closest
+from featurectl.errors import UNDECLARED, InputError, closest
 from featurectl.kernels.columns import TIME
 from featurectl.kernels.convert import Problem, Raw
 from featurectl.kernels.frames import Frame, frame_of
@@ -248,7 +248,7 @@ def _absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str)
             raise InputError(f"{what} has no column `{name}`, but has `{match}`", hint)
     read = {column.name for column in given_columns(source)}
     unread = ", ".join([f"`{name:.60}`" for name in strangers if name not in read][:5])
-    slip = f". Not declared, and so ignored: {unread}" * bool(unread)
+    slip = f". {UNDECLARED}: {unread}" * bool(unread)
     return [
         f"{what} has nothing at `{paths[name]}`, so `{name}` is null"
         if name in paths

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 import grpc
 import pyarrow as pa
 
-from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError, shown
+from featurectl.errors import FeaturectlError, InputError, OverloadError, TooLargeError, shown, warn_of_slips
 from featurectl.inference_hooks.retrieval.calls import Ranked, count_of
 from featurectl.serving import messages, protocol
 from featurectl.serving.messages import Lookup, Pushed, Ranking, Retrieving, Time
@@ -133,7 +133,9 @@ class Client(_Base):
 
     def push(self, source: str, events: Any, *, timeout: float | None = None) -> Pushed:
         with self._typed_errors():
-            return messages.pushed(self._call("Push", messages.push_request(source, events), timeout))
+            result = messages.pushed(self._call("Push", messages.push_request(source, events), timeout))
+        warn_of_slips(result.warnings)
+        return result
 
     def score(
         self,
@@ -210,7 +212,9 @@ class AsyncClient(_Base):
 
     async def push(self, source: str, events: Any, *, timeout: float | None = None) -> Pushed:
         with self._typed_errors():
-            return messages.pushed(await self._call("Push", messages.push_request(source, events), timeout))
+            result = messages.pushed(await self._call("Push", messages.push_request(source, events), timeout))
+        warn_of_slips(result.warnings)
+        return result
 
     async def score(
         self,

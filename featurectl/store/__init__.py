@@ -6,11 +6,12 @@ PyIceberg or DuckDB.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from featurectl.errors import InputError, shown
+from featurectl.errors import InputError, shown, warn_of_slips
 from featurectl.lifecycle import changes
 from featurectl.store.base import PathLike, Time, duration, micros, path_of, paths_of, require_names, silent, words
 from featurectl.store.models import ModelMethods
@@ -32,6 +33,13 @@ if TYPE_CHECKING:
     from featurectl.streaming.messages.rejects import Reject
 
 Frame = TypeVar("Frame")
+_Report = TypeVar("_Report", "Ingested", "Joined")
+
+
+def _warned(report: _Report) -> _Report:
+    for text in report.warnings:
+        warnings.warn(text, stacklevel=3)
+    return report
 
 
 class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
@@ -92,7 +100,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         told = Style(**style)
         at = None if time is None else local_time(time, "`time`", told)
         options = FileOptions(at, skip_bad_rows, words(nulls, "nulls"), told)
-        return upkeep.ingest(self._project, source, paths, options, on_progress)
+        return _warned(upkeep.ingest(self._project, source, paths, options, on_progress))
 
     def push(self, source: str, events: Any) -> Ingested:
         """Appends a list of dicts, or a pandas, Polars or Arrow table.
@@ -102,7 +110,9 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         from featurectl.lifecycle import upkeep
 
         require_names(source=source)
-        return upkeep.push(self._project, source, events)
+        result = upkeep.push(self._project, source, events)
+        warn_of_slips(result.warnings)
+        return result
 
     def materialize(
         self,
@@ -143,13 +153,14 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """`get_historical_features` from one file to another, in bounded memory. `style` is as for `ingest`."""
         from featurectl.offline.readers.style import Style
 
-        return self._training(service, time, as_known, engine).from_file(
+        joined = self._training(service, time, as_known, engine).from_file(
             path_of(spine, "spine", "for a frame, call `get_historical_features`"),
             path_of(output, "output"),
             words(nulls, "nulls"),
             Style(**style),
             on_progress,
         )
+        return _warned(joined)
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """The features now, one row for each request row. `request` maps each key and input to a list or one value."""

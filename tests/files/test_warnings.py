@@ -9,6 +9,7 @@ import pytest
 
 from featurectl import FeatureStore, InputError
 from featurectl.offline.duck import connect
+from featurectl.settings import load_settings
 from tests.conftest import at, write_project
 from tests.files.conftest import saved
 from tests.files.test_commands import call
@@ -79,6 +80,24 @@ def test_an_export_that_overlaps_another(home):
     first, second = json.loads(result.stdout)["warnings"]
     assert ("80.csv equal events that the log" in first, "350.csv equal rows of 299.csv" in second) == (True, True)
     assert result.stderr == f"warning: {first}\nwarning: {second}\n"
+
+
+def test_a_misnamed_column_is_a_warning_in_python(home):
+    with FeatureStore(home) as store, warnings.catch_warnings(record=True, action="always") as caught:
+        store.push("events", [{"k": "a", "t": START}])
+        store.push("events", [{"k": "a", "t": START, "amount": 1}])
+        store.ingest("events", saved(home, '{"k": "b", "t": "2001-01-01"}'))
+    pushed, ingested = (str(one.message) for one in caught if one.filename == __file__)
+    assert (pushed.endswith("ignored: `amount`"), ingested.endswith("has no `x`, so it is null")) == (True, True)
+
+
+@pytest.mark.parametrize("setting", ["warehouse", "online_stores.near", "kafka_options.ssl.ca.location"])
+def test_a_windows_path_in_double_quotes_is_refused(setting, tmp_path):
+    saved(tmp_path, rf'{setting} = "D:\temp\new"', "featurectl.toml")
+    with pytest.raises(InputError, match=rf"`{setting}` holds the control character '\\t'\n.*single quotes"):
+        load_settings(tmp_path)
+    saved(tmp_path, r'kafka_options.ssl.key.pem = "-----BEGIN\nkey"', "featurectl.toml")
+    assert load_settings(tmp_path).kafka_options
 
 
 def test_a_file_of_nothing_but_bad_rows_is_refused(home):
