@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from featurectl.compiler import times
 from featurectl.compiler.meaning import column_hashes, columns_of
 from featurectl.compiler.plan import Plan, Service, Source
-from featurectl.errors import InputError, NotFoundError
+from featurectl.errors import InputError, NotFoundError, shown
 from featurectl.inference_hooks.distributions import SCORE
 from featurectl.inference_hooks.monitoring import tables
 from featurectl.inference_hooks.monitoring.tables import PLAN, SERVED, SHADOW
@@ -34,7 +34,7 @@ def instant(given: datetime | timedelta | str, what: str) -> int:
         return read_time(given, what)
     except InputError:
         hint = "write a duration such as 30m, 12h or 7d, or a time such as 2024-01-31T12:00:00Z"
-        raise InputError(f"`{what}`: {given!r} is neither a duration nor a time", hint) from None
+        raise InputError(f"`{what}`: {shown(given)} is neither a duration nor a time", hint) from None
 
 
 def period(since: datetime | str | None, until: datetime | str | None) -> Range:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featurectl.errors import InputError
+from featurectl.errors import InputError, shown
 
 K, CANDIDATES = 10, 1_000
 _LONGEST_TEXT = 20_000
@@ -63,14 +63,14 @@ def require_texts(**texts: Any) -> None:
         if text is None:
             continue
         if not (isinstance(text, str) and 0 < len(text) <= _LONGEST_TEXT):
-            raise InputError(f"`{name}` is {text!r:.80}", f"give text, of 1 to {_LONGEST_TEXT:,} characters")
+            raise InputError(f"`{name}` is {shown(text)}", f"give text, of 1 to {_LONGEST_TEXT:,} characters")
         if half := re.search("[\ud800-\udfff]", text):
             raise InputError(f"`{name}`, at character {half.start() + 1}: {half[0]!r} is not Unicode", "remove it")
 
 
 def count_of(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**32:
-        raise InputError(f"`{name}` is {value!r:.80}", "give a whole number, from 1")
+        raise InputError(f"`{name}` is {shown(value)}", "give a whole number, from 1")
     return int(value)
 
 
@@ -82,7 +82,7 @@ def _vector(given: Any) -> NDArray[np.float32]:
     except ValueError:
         numbers = np.zeros(0)
     if numbers.ndim != 1 or not len(numbers) or numbers.dtype.kind not in "iuf":
-        raise InputError(f"`vector` is {given!r:.80}", "give one flat list of numbers")
+        raise InputError(f"`vector` is {shown(given)}", "give one flat list of numbers")
     if not (np.abs(numbers) <= np.finfo(np.float32).max).all():
         raise InputError("`vector` holds NaN, an infinity, or a number too large for float32", "correct it")
     return numbers.astype(np.float32)
