@@ -8,6 +8,7 @@ from typing import Any
 
 from featurectl.compiler.plan import View
 from featurectl.compiler.types import INT_MIN
+from featurectl.dsl.files import find_files
 from featurectl.errors import FeaturectlError, NotFoundError
 from featurectl.lifecycle.lookups import Lookups
 from featurectl.lifecycle.project import Project
@@ -15,12 +16,13 @@ from featurectl.settings import sqlite_path
 
 
 def of_files(project: Project) -> list[str]:
-    """A deployment may have no files at all."""
+    """Loading the compiler is a tenth of a `get`, so it takes a file that was touched since the plan was applied."""
     applied = project.applied()
     try:
-        if project.compile() == applied.plan:
+        touched = (path.stat().st_mtime_ns // 1_000 for path in find_files(project.workspace.root))
+        if max(touched, default=0) < (applied.applied_at or 0) or project.compile() == applied.plan:
             return []
-    except NotFoundError:
+    except (NotFoundError, OSError):
         return []
     except FeaturectlError:
         return [f"this used plan {applied.version}, and the .feat files do not compile: run `featurectl check`"]
