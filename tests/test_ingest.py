@@ -102,7 +102,7 @@ BAD = {
     "future.csv": (HEADER + "e,a,1,1,2999-01-01\n", r"line 2, column `t`: '2999-01-01T00:00:00Z' is in the future"),
     "short.csv": (HEADER + GOOD + "e,a,1\n", r"line 3: the header has 5 fields, but this row has 3"),
     "quote.csv": ('x,n,t,id,k\n1,1,2024-01-01,e,"a\n1,1,2024-01-01,e,b\n', r"line 2: a quote is not closed"),
-    "column.csv": ("id,kk,x,n,t\n", r"has no column `k`\nhint: did you mean `kk`"),
+    "column.csv": ("id,kk,x,n,t\n", r"has no column `k`\nhint: if `kk` holds it, rename that to `k`"),
     "twice.csv": ("id,k,x,n,t,x\n", r"two columns named `x`"),
     "empty.csv": ("", r"is empty"),
     "cut.csv.gz": (gzip.compress(CSV)[:-12], r"cannot be read"),

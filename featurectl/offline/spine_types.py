@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from featurectl.compiler.plan import Column
 from featurectl.compiler.types import FLOAT, INT
-from featurectl.errors import InputError, suggest
+from featurectl.errors import InputError, suggest_renaming
 from featurectl.kernels.columns import whole
 from featurectl.kernels.convert import Raw
 from featurectl.offline.readers.base import Reader
@@ -70,7 +70,7 @@ def record_types(reader: Reader, required: Sequence[str]) -> dict[str, Any]:
         types[name] = cells[name].look(look) or types[name]
     for name in required:
         if types and name not in types:
-            raise InputError(f"{reader.path} has no column `{name}`", suggest(name, types, "file's columns"))
+            raise InputError(f"{reader.path} has no column `{name}`", suggest_renaming(name, types))
     types = {name: type_ for name, type_ in types.items() if type_ != pa.null() or name not in reader.unnamed}
     return types or dict.fromkeys(required)
 

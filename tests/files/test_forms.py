@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurectl import InputError
-from featurectl.offline.readers import base, csv, jsonl
-from tests.files.conftest import CLEAN, NAMES, ROWS, table, workbook
+from featurectl.offline.readers import base, csv, jsonl, open_reader
+from tests.files.conftest import CLEAN, NAMES, ROWS, saved, table, workbook
 
 TEXT = table()
 HEADER, BODY = TEXT.split("\n", 1)
@@ -141,7 +141,8 @@ def test_it_gives_the_clean_files_events(name, read):
 
 
 # In a spine these are columns of its own, which stay text if they are not plainly numbers or bools.
-AS_TEXT = {"thousands commas": "items", "thousands spaces": "items", "told nulls": "paid", "pandas's bools": "paid"}
+UNSETTLED = ("thousands commas", "thousands points, tabs")
+AS_TEXT = dict.fromkeys((*UNSETTLED, "thousands spaces"), "items") | {"told nulls": "paid", "pandas's bools": "paid"}
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -151,7 +152,7 @@ def test_it_gives_the_clean_files_spine(name, read_spine):
     names = [column for column in NAMES if column != AS_TEXT.get(name)]
     found = own.rename_columns([column.lower() for column in own.column_names]).select(names)
     assert found.to_pylist() == [{column: record[column] for column in names} for record in RECORDS]
-    assert len(warnings) == ("cp1252" in name or name == "thousands commas")
+    assert len(warnings) == ("cp1252" in name or name in UNSETTLED)
 
 
 def beside(text, separator, *values):
@@ -164,6 +165,7 @@ def beside(text, separator, *values):
 THOUSANDS = table("\t", amount=["1.234", "2", "3"])
 REFUSED = {
     "point, tabs, commas beside": (beside(THOUSANDS, "\t", "1,5", "2", "3"), r"could be 1.234 or 1234.*\n.*--decimal"),
+    "point, tabs, lists beside": (beside(THOUSANDS, "\t", "0,1", "2", "3"), r"could be 1.234 or 1234"),
     "point, tabs, dotted dates": (beside(THOUSANDS, "\t", *["31.01.2024"] * 3), r"could be 1.234 or 1234"),
     "a gap among runs of spaces": (table("  ", **FILLED) + table("  ", paid=FILLED["paid"]).split("\n", 1)[1],
                                    r"line 6: the header has 6 fields, but this row has 5. Between spaces"),
@@ -289,8 +291,22 @@ def test_a_key_that_may_not_match_is_kept_with_a_warning(key, read, read_spine):
     assert read_spine(table(user_id=[key] * 3))[1] == result.warnings
 
 
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        ("user,plan\n-,-\na,b\n", ["user", "plan"], 2),
+        ("user,plan\n--,\na,b\n", ["user", "plan"], 2),
+        ("id,k\n--,-\na,b\n", ["id", "k"], 1),
+        ("city,2023,2024\nRome,high,low\nOslo,low,mid\n", ["city", "2023", "2024"], 2),
+    ],
+)
+def test_a_first_row_of_data_is_neither_a_rule_nor_the_header(text, names, rows, tmp_path):
+    [batch] = open_reader(saved(tmp_path, text)).batches(None, ())
+    assert (list(batch.frame.names), batch.frame.rows) == (names, rows)
+
+
 def test_a_column_that_is_not_declared_can_settle_one_that_is(read):
-    assert read(beside(THOUSANDS, "\t", "0,5", "2", "3"))[0][0][2] == 1234
+    assert read(beside(table("\t", amount=["1,234"] * 3), "\t", "0,5", "2", "3"))[0][0][2] == 1.234
     assert read(beside(table(at=OPEN_DATES), ",", *["13/04/2024"] * 3))[0][0][5] == utc(2024, 4, 3)
     assert read(beside(table(amount=["1.234"] * 3), ",", *['"0,1"'] * 3))[0][0][2] == 1.234
 
@@ -303,11 +319,12 @@ def test_a_column_that_is_not_declared_can_settle_one_that_is(read):
         (beside(table("\t"), "\t", "1,2", "2", "3"), "1,2"),
         (beside(table(";", amount=COMMAS), ";", "1 234,5", "2", "3"), 1234.5),
         (beside(table(";", amount=COMMAS), ";", *["192.168.100.200"] * 3), "192.168.100.200"),
+        (beside(table("\t", amount=["1"] * 3, city=["0,1"] * 3), "\t", "1.234", "2", "3"), "1.234"),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "1,5"], [*ROWS[1], 2], [*ROWS[2], "NA"]]), 1.5),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "007"], [*ROWS[1], 2]]), "007"),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "a_x000D_b"]]), "a\rb"),
     ],
-    ids=["commas", "list", "list, tabs", "spaces", "address", "cells", "cells with zeros", "escape"],
+    ids=["commas", "list", "list, tabs", "spaces", "address", "lists beside", "cells", "cells with zeros", "escape"],
 )
 def test_a_spines_own_column(data, expected, read_spine):
     assert read_spine(data)[0]["more"][0].as_py() == expected

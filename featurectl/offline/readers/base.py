@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from featurectl.charsets import is_utf8, western_word
-from featurectl.errors import InputError, suggest
+from featurectl.errors import InputError, suggest, suggest_renaming
 from featurectl.kernels.convert import Problem
 from featurectl.kernels.frames import Frame
 from featurectl.offline.readers import headers
@@ -94,7 +94,7 @@ class Reader(ABC):
         named, self.required = headers.renamed(header, wanted or required), required
         for name in required:
             if name not in named:
-                hint = suggest(name, filter(None, header), "file's columns") + (hints or {}).get(name, "")
+                hint = suggest_renaming(name, filter(None, header)) + (hints or {}).get(name, "")
                 raise InputError(f"{self.path} has no column `{name}`", hint)
         for order, index in enumerate([index for index, name in enumerate(named) if not name.strip()]):
             named[index] = f"column {index + 1}" if order else ""

@@ -19,7 +19,7 @@ _EVEN = 0.75
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 # Lines that are no row of a table: spaces, DOS's end of file, and what a database's shell puts around a result.
 _FILLER = re.compile(r"[\s\x1a]*|[-+]{3,}|\(\d+ rows?( affected)?\)")
-_RULE = re.compile(r"[-+: ]*")
+_RULE = re.compile(r"[-+: \n]*")
 
 
 class Row(NamedTuple):
@@ -80,12 +80,18 @@ def _is_filler(fields: Sequence[str]) -> bool:
     return len(fields) == 1 and bool(_FILLER.fullmatch(fields[0]))
 
 
+def _is_rule(fields: Sequence[str], names: Sequence[str]) -> bool:
+    """A dash or two may stand for no value, so those must be as long as the names above them."""
+    line = "\n".join(fields)
+    return fields == ["-" * len(name) for name in names] or ("---" in line and bool(_RULE.fullmatch(line)))
+
+
 def fitted(dialect: Dialect, header: Row, rows: Sequence[Row]) -> tuple[Dialect, list[str], int]:
     """The dialect of the rows under a header, a name for each of their fields, and where they start."""
     names, start, separator = header.fields or [], header.end, dialect.separator
     if len(names) < 2:
         return dialect, names, start
-    if rows and b"-" in rows[0].text and _RULE.fullmatch("".join(rows[0].fields or [])):
+    if rows and _is_rule(rows[0].fields or [], names):
         start, rows = rows[0].end, rows[1:]
     cells, ends_rows = [row.fields or [] for row in rows], False
     width = headers.usual_width(cells)

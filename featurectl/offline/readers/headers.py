@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
 
 from featurectl.kernels.values import NULL_WORDS
 
@@ -54,7 +55,9 @@ def find_header(rows: Sequence[Sequence[str]], declared: Collection[str]) -> int
     fitting = [index for index in full if len(rows[index]) == width]
     first = fitting[0] if fitting else 0
     # A title may be as full as the table, and a header a field shorter or longer than its rows.
-    choices = [index for index in fitting[:10] if filled[index] >= filled[first]]
+    # In a table of nothing but text, every row would pass for names.
+    above_values = [index for index in fitting[1:10] if any(map(VALUE.fullmatch, chain(*rows[index + 1 :])))]
+    choices = fitting[:1] + [index for index in above_values if filled[index] >= filled[first]]
     choices += [index for index in full if index + 1 in fitting[:10] and abs(len(rows[index]) - width) == 1]
     return next((index for index in choices if _has_only_names(rows[index])), first)
 

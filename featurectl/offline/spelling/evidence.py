@@ -98,7 +98,11 @@ def settle_decimal(
     is_odd = "." in marks and separator not in (",", "") if is_int else "," in marks
     is_open = marks and len(fitting(tally, 2)) == 2 and COMMA in fitting(file, 2)
     commas = ask() if is_open and (separator != "," or "." not in marks) else Commas.NOTHING
-    if commas == Commas.SURE or (commas == Commas.LIKELY and has_semicolons and (is_int or "." not in marks)):
+    # Even 0,1 may be a list, so alone it only casts doubt on 1.234 as a float, or on 1,000 as an int.
+    is_plain = ("," if is_int else ".") in marks and not has_semicolons
+    if commas == Commas.SURE and not is_plain:
+        return COMMA
+    if commas == Commas.LIKELY and has_semicolons and (is_int or "." not in marks):
         return COMMA
     mark = settle(tally, file, 2, None if has_semicolons or is_odd or commas != Commas.NOTHING else POINT)
     # One slip, such as 1,5 among 1.234 and 2.345, must not make all the others a thousand times larger.

@@ -96,6 +96,8 @@ def settled(columns: Mapping[_Name, Looks], reader: Reader) -> dict[_Name, Look 
         mark = looks.marks[0] if len(looks.marks) == 1 else file_mark
         if (FLOAT, "") in looks.left and (mark == "." or (not mark and not may_have_commas)):
             return FLOAT, ""
+        if (FLOAT, "") in looks.left and reader.separator != ";" and not reader.style.decimal:
+            return None  # A list such as 0,1 in another column must not turn 1.234 into 1234.
         may_be_list = (reader.separator == "," or "." in shown) and not looks.has_sure_commas
         if mark == "," and usual == "." and may_be_list and not reader.style.decimal:
             return None
