@@ -165,7 +165,7 @@ def beside(text, separator, *values):
 THOUSANDS = table("\t", amount=["1.234", "2", "3"])
 REFUSED = {
     "point, tabs, commas beside": (beside(THOUSANDS, "\t", "1,5", "2", "3"), r"could be 1.234 or 1234.*\n.*--decimal"),
-    "point, tabs, lists beside": (beside(THOUSANDS, "\t", "0,1", "2", "3"), r"could be 1.234 or 1234"),
+    "point, tabs, lists beside": (beside(THOUSANDS, "\t", "-1,2", "2", "3"), r"could be 1.234 or 1234"),
     "point, tabs, dotted dates": (beside(THOUSANDS, "\t", *["31.01.2024"] * 3), r"could be 1.234 or 1234"),
     "a gap among runs of spaces": (table("  ", **FILLED) + table("  ", paid=FILLED["paid"]).split("\n", 1)[1],
                                    r"line 6: the header has 6 fields, but this row has 5. Between spaces"),
@@ -306,7 +306,7 @@ def test_a_first_row_of_data_is_neither_a_rule_nor_the_header(text, names, rows,
 
 
 def test_a_column_that_is_not_declared_can_settle_one_that_is(read):
-    assert read(beside(table("\t", amount=["1,234"] * 3), "\t", "0,5", "2", "3"))[0][0][2] == 1.234
+    assert read(beside(table("\t", amount=["1,234"] * 3), "\t", "0,05", "2", "3"))[0][0][2] == 1.234
     assert read(beside(table(at=OPEN_DATES), ",", *["13/04/2024"] * 3))[0][0][5] == utc(2024, 4, 3)
     assert read(beside(table(amount=["1.234"] * 3), ",", *['"0,1"'] * 3))[0][0][2] == 1.234
 
@@ -314,17 +314,18 @@ def test_a_column_that_is_not_declared_can_settle_one_that_is(read):
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        (beside(TEXT, ",", '"0,5"', "2", "3").replace(".", ""), 0.5),
+        (beside(TEXT, ",", '"0,05"', "2", "3").replace(".", ""), 0.05),
         (beside(TEXT, ",", '"1,2"', "2", "3"), "1,2"),
+        (beside(table(amount=["1"] * 3), ",", '"0,1"', "2", '"0,17"'), "0,1"),
         (beside(table("\t"), "\t", "1,2", "2", "3"), "1,2"),
         (beside(table(";", amount=COMMAS), ";", "1 234,5", "2", "3"), 1234.5),
         (beside(table(";", amount=COMMAS), ";", *["192.168.100.200"] * 3), "192.168.100.200"),
-        (beside(table("\t", amount=["1"] * 3, city=["0,1"] * 3), "\t", "1.234", "2", "3"), "1.234"),
+        (beside(table("\t", amount=["1"] * 3, city=["-1,2"] * 3), "\t", "1.234", "2", "3"), "1.234"),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "1,5"], [*ROWS[1], 2], [*ROWS[2], "NA"]]), 1.5),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "007"], [*ROWS[1], 2]]), "007"),
         (workbook(Data=[[*NAMES, "more"], [*ROWS[0], "a_x000D_b"]]), "a\rb"),
     ],
-    ids=["commas", "list", "list, tabs", "spaces", "address", "lists beside", "cells", "cells with zeros", "escape"],
+    ids=["commas", "list", "labels", "list, tabs", "spaces", "address", "pairs", "cells", "cells with zeros", "escape"],
 )
 def test_a_spines_own_column(data, expected, read_spine):
     assert read_spine(data)[0]["more"][0].as_py() == expected

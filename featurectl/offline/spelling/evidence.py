@@ -98,7 +98,7 @@ def settle_decimal(
     is_odd = "." in marks and separator not in (",", "") if is_int else "," in marks
     is_open = marks and len(fitting(tally, 2)) == 2 and COMMA in fitting(file, 2)
     commas = ask() if is_open and (separator != "," or "." not in marks) else Commas.NOTHING
-    # Even 0,1 may be a list, so alone it only casts doubt on 1.234 as a float, or on 1,000 as an int.
+    # Even -1,2 may be a pair, so alone it only casts doubt on 1.234 as a float, or on 1,000 as an int.
     is_plain = ("," if is_int else ".") in marks and not has_semicolons
     if commas == Commas.SURE and not is_plain:
         return COMMA

@@ -28,7 +28,7 @@ for _mark in MARKS:
     _PATTERNS[INT, _mark] = _whole
     _spaced = rf"-?[1-9][0-9]{{0,2}}( [0-9]{{3}})+[{_mark}][0-9]+"
     _PATTERNS[FLOAT, _mark] = rf"{_whole}([{_mark}][0-9]+)?([eE][+-]?[0-9]{{1,2}})?|{_spaced}"
-_NO_LIST, _ADDRESS = r"^-|^0,|,0\d|\D\d{3},", r"^([12]\d\d|\d\d?)(\.[12]\d\d){3}$"
+_NO_LIST, _ADDRESS = r"^-|,0\d|\D\d{3},", r"^([12]\d\d|\d\d?)(\.[12]\d\d){3}$"
 _IMPLIED: dict[Look, list[Look]] = {
     (INT, ""): [look for look in _PATTERNS if look[0] != BOOL],
     (FLOAT, ""): [(FLOAT, ".")],
@@ -68,7 +68,7 @@ class Looks:
 
     @property
     def has_sure_commas(self) -> bool:
-        """Decimal commas, where "1,2" alone might be a list."""
+        """Decimal commas, where "1,2" or "0,1" alone might be a list."""
         return self.marks == [","] and self._is_no_list
 
 
@@ -97,7 +97,7 @@ def settled(columns: Mapping[_Name, Looks], reader: Reader) -> dict[_Name, Look 
         if (FLOAT, "") in looks.left and (mark == "." or (not mark and not may_have_commas)):
             return FLOAT, ""
         if (FLOAT, "") in looks.left and reader.separator != ";" and not reader.style.decimal:
-            return None  # A list such as 0,1 in another column must not turn 1.234 into 1234.
+            return None  # A pair such as -1,2 in another column must not turn 1.234 into 1234.
         may_be_list = (reader.separator == "," or "." in shown) and not looks.has_sure_commas
         if mark == "," and usual == "." and may_be_list and not reader.style.decimal:
             return None
