@@ -29,7 +29,7 @@ def _attend(
     _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, *, runs: _Runs, **more: Any
 ) -> tuple[torch.Tensor, None]:
     """The tensors are [1, heads, tokens, size]. Sequences of one length are a batch that needs no mask."""
-    if query.is_cuda and query.shape[3] % 8 == 0:
+    if more["bounds"] is not None and query.shape[3] % 8 == 0:
         return attend_ragged(query, key, value, more["bounds"], runs[-1][0], more.get("scaling")), None
     sizes, results = [length * count for length, count in runs], []
     parts = zip(*(tensor[0].transpose(0, 1).split(sizes) for tensor in (query, key, value)), strict=True)
@@ -68,11 +68,19 @@ class Encoder:
         self._model = model.eval().to(device)
         # RoBERTa counts positions from after its padding token.
         self._first_position = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
-        self._starts = torch.zeros(0)
+        self._starts, self._is_ragged = torch.zeros(0), False
         if text.is_packed and self._has_head:
             # A head reads the first token of each sequence, so those are handed to it as sequences of their own.
             layers = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
             layers[-1].register_forward_hook(lambda _, __, hidden: hidden[0, self._starts, None])
+
+    def try_ragged(self, sample: Batch) -> None:
+        """The one kernel is private to PyTorch, so it is used only where it gives the same scores."""
+        expected, self._is_ragged = self(sample), True
+        try:
+            self._is_ragged = np.allclose(self(sample), expected, 0, 1e-4)
+        except RuntimeError:
+            self._is_ragged = False
 
     def __call__(self, batch: Batch) -> Scores:
         lengths = np.diff(np.asarray(batch.bounds))
@@ -87,8 +95,8 @@ class Encoder:
         if self._text.is_packed:
             self._starts = placed[:-1]
             given["position_ids"] = self._placed(positions + self._first_position)
-            output = self._model(**{name: tensor[None] for name, tensor in given.items()}, runs=runs, bounds=placed)
-            parts = [output[0]]
+            joined = {name: tensor[None] for name, tensor in given.items()}
+            parts = [self._model(**joined, runs=runs, bounds=placed if self._is_ragged else None)[0]]
         else:
             groups = zip(*(_by_length(tensor, runs) for tensor in given.values()), strict=True)
             parts = [self._model(**dict(zip(given, group, strict=True)))[0] for group in groups]
@@ -116,6 +124,7 @@ class TextRunner:
         text = artifacts.read_json(folder / artifacts.TEXT, TextModel)
         self._encoder, self._placement = Encoder(folder, text, placement.device), placement
         sample = probes(folder, text)
+        self._encoder.try_ragged(sample)
         self._is_half = uses_half(settings, placement, lambda half: self._run(half, sample))
         self(sample)
 
