@@ -67,7 +67,7 @@ def wait_until(condition, what, seconds=120):
 
 @contextmanager
 def repeating(step, pause=0.05):
-    """Calls `step` again and again in a thread."""
+    """Calls `step` again and again in a thread. If it fails, the event is set, and its error is raised at the end."""
     stop, errors = threading.Event(), []
 
     def repeat():
@@ -76,15 +76,17 @@ def repeating(step, pause=0.05):
                 step()
         except Exception as error:
             errors.append(error)
+            stop.set()
 
     thread = threading.Thread(target=repeat)
     thread.start()
     try:
-        yield
+        yield stop
     finally:
         stop.set()
         thread.join()
-    assert errors == []
+    if errors:
+        raise errors[0]
 
 
 def certificate(folder):

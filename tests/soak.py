@@ -65,7 +65,7 @@ class Load:
     def look_up(self, client):
         keys = random.sample(KEYS, 100)
         for key, count in zip(keys, client.get_online_features("s", {"k": keys})["v__f0"].to_pylist(), strict=True):
-            assert self._seen[key] <= count <= self.counts[key] + 1, key
+            assert self._seen[key] <= count <= self.counts[key] + 1, (key, self._seen[key], count)
             self._seen[key] = count
         self.lookups += 1
 
@@ -94,9 +94,8 @@ def soak(folder, seconds):
             pids = {process.name: process.pid for process in store.status().processes} | {"serve": server.process.pid}
             del pids["supervisor"]
             load, samples = Load(up["kafka"]["bootstrap_servers"]), []
-            with repeating(load.send), repeating(lambda: load.look_up(client)):
-                for _ in range(90):
-                    time.sleep(seconds / 90)
+            with repeating(load.send) as unsent, repeating(lambda: load.look_up(client)) as failed:
+                while len(samples) < 90 and not failed.wait(seconds / 90) and not unsent.is_set():
                     samples.append({name: resident(pid) for name, pid in pids.items()})
         load.check(store)
         assert not any(process.restarts for process in store.status().processes)
