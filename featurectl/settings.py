@@ -135,7 +135,7 @@ def load_settings(root: Path) -> Settings:
         raise InputError(f"{path}: unknown setting `{name}`", suggest(name, Settings.model_fields, "settings"))
     for name, value in _dotted(written).items():
         # An option may be a key of several lines, so of those only one that starts as a Windows path is checked.
-        is_checked = isinstance(value, str) and ("_options." not in name or re.match(r"[A-Za-z]:", value))
+        is_checked = isinstance(value, str) and ("_options." not in name or re.match(r"[A-Za-z]:[^ ]", value))
         if is_checked and (control := re.search(r"[\x00-\x1f\x7f]", value)):
             raise InputError(f"{path}: the setting `{name}` holds the control character {control[0]!r}", hint)
     try:

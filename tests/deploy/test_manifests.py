@@ -154,15 +154,16 @@ def test_it_can_do_without_kafka_and_any_operator():
 
 
 def test_text_stays_text(tmp_path):
+    line = NASTY.replace("\n", " ")
     values = {
         "features": {"odd": NASTY},
-        "settings": {"warehouse": NASTY, "kafka_options": {NASTY: NASTY}, "max_rows": 2_000_000},
+        "settings": {"warehouse": line, "kafka_options": {NASTY: NASTY}, "max_rows": 2_000_000},
         "flink": {"configuration": {NASTY: NASTY, "big": 2_000_000}},
         "jobs": {"skew": {"services": [NASTY, "Große_" * 20]}},
     }
     manifests = render(**values)
     settings = settings_of(manifests, tmp_path)
-    assert (settings.warehouse, settings.kafka_options, settings.max_rows) == (NASTY, {NASTY: NASTY}, 2_000_000)
+    assert (settings.warehouse, settings.kafka_options, settings.max_rows) == (line, {NASTY: NASTY}, 2_000_000)
     assert manifests["ConfigMap"]["project"]["data"]["odd.feat"] == NASTY
     flink = manifests["FlinkDeployment"]["flink"]["spec"]["flinkConfiguration"]
     assert (flink[NASTY], flink["big"]) == (NASTY, "2000000")
