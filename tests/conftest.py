@@ -17,15 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tests' JVMs are short-lived, and spend most of their time on checking and compiling classes.
-os.environ.setdefault(
-    "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
-)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Or the S3 client would ask whether this machine is Amazon's.
 PRECISION = "FEATURECTL_MODEL_PRECISION"
-os.environ[PRECISION] = "full"  # On a GPU it would be half, which the comparisons of scores are too fine for.
-gc.set_threshold(100_000)  # With PyTorch, Ray and Feast loaded, each collection has millions of objects to visit.
-
 SEEDS = int(os.environ.get("TEST_SEEDS", 0))
 """How many more random scenarios each comparison with the oracle takes."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -33,6 +26,16 @@ SOURCE = """
 entity key { k: string }
 source events { id: string @id  k: string  x: float  n: int  t: timestamp @time }
 """
+
+
+def pytest_configure():
+    """Not on import, because the benchmarks import this too."""
+    # The tests' JVMs are short-lived, and spend most of their time on checking and compiling classes.
+    os.environ.setdefault(
+        "JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+    )
+    os.environ[PRECISION] = "full"  # On a GPU it would be half, which the comparisons of scores are too fine for.
+    gc.set_threshold(100_000)  # With PyTorch, Ray and Feast loaded, each collection has millions of objects to visit.
 
 
 def at(seconds):

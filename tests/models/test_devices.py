@@ -30,7 +30,8 @@ def rows(count, categories=True):
 
 
 def runner(folder, device="cpu", **more):
-    settings = Settings(model_device=device, model_batch_rows=100, **{f"model_{k}": v for k, v in more.items()})
+    options = {f"model_{name}": value for name, value in (more | {"device": device, "batch_rows": 100}).items()}
+    settings = Settings().model_copy(update=options)  # The environment would outrank arguments.
     return DenseRunner(folder, settings, place(settings, 0))
 
 
@@ -58,7 +59,7 @@ def stored(tmp_path_factory):
 def test_each_option_gives_the_modules_scores(stored, device, options):
     module, folder = stored
     with torch.no_grad():
-        run = runner(folder, device, **{"precision": "full"} | options)
+        run = runner(folder, device, **options)
         for batch in map(rows, (100, 1, 3, 64, 65, 2)):
             expected = direct(module, *map(torch.tensor, batch.arrays))
             assert_scores(run(batch), expected, 3e-3 if run.is_half else 1e-5)
