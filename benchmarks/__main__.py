@@ -1,4 +1,5 @@
 import argparse
+import gc
 import os
 import platform
 import tempfile
@@ -35,6 +36,9 @@ if __name__ == "__main__":
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("duckdb", "numba", "polars", "feast", "torch"))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
+    # Or collecting all that the benchmarks import would stall the callers, ours and the peers' alike.
+    gc.freeze()
+    gc.set_threshold(100_000)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             BENCHMARKS[name](Path(folder), *[arguments.device] * (name == "models"))
