@@ -42,3 +42,4 @@ if __name__ == "__main__":
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             BENCHMARKS[name](Path(folder), *[arguments.device] * (name == "models"))
+    gc.unfreeze()  # Or PyTorch's extensions report, on exit, that they have leaked.
