@@ -1,5 +1,6 @@
 """Imported by the process that `forked.py` forks from, so that each fork need not load the libraries and kernels."""
 
+import gc
 import importlib
 
 import numpy as np
@@ -16,3 +17,5 @@ for module in (
 ):
     importlib.import_module(module)
 group(np.zeros(1, np.int32), 1)
+gc.freeze()  # Or a collection in a fork would copy every page that it visits.
+gc.set_threshold(100_000)

@@ -1,5 +1,7 @@
 """The `featurectl` command. Exit 0 is success, 1 a fault in the input or a failed check, 2 wrong usage."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import metadata
@@ -69,7 +71,14 @@ def _options(
     os.chdir(folder)
 
 
+def _leave_garbage() -> None:
+    """Collecting the libraries' objects on the way out would take a third of a short command's time."""
+    if "torch" not in sys.modules:  # Its extensions would report that they have leaked.
+        gc.freeze()
+
+
 def main() -> None:
+    atexit.register(_leave_garbage)
     try:
         app(prog_name="featurectl")
     except CompileError as error:
