@@ -72,7 +72,7 @@ def _options(
 
 
 def _leave_garbage() -> None:
-    """Collecting the libraries' objects on the way out would take a third of a short command's time."""
+    """Collecting the libraries' objects on the way out would take a quarter of a short command's time."""
     if "torch" not in sys.modules:  # Its extensions would report that they have leaked.
         gc.freeze()
 
