@@ -67,6 +67,11 @@ class Series:
     """The first slot of each feature's state."""
 
     @property
+    def revision_slot(self) -> int:
+        """The slot that has the tile's revision, which is its last. Of two copies of a tile, the higher wins."""
+        return self.width - 1
+
+    @property
     def most_tiles(self) -> int:
         """How many of the tiles a window can cover."""
         return self.window.steps + 1 if self.window else 1
@@ -141,7 +146,7 @@ def _series(step: int, features: list[Feature]) -> Series:
     window = None
     if step:
         window = Window(max(feature.window.length for feature in features if feature.window), step)
-    return Series(window, width, tuple(parts.values()), offsets)
+    return Series(window, width + 1, tuple(parts.values()), offsets)
 
 
 def _identity(feature: Feature) -> str:

@@ -12,7 +12,7 @@ class OriginKind:
     """How the origins of one kind are written, and how they behave."""
 
     noun: str
-    """What its address names, in messages and in the stored plan."""
+    """What its address names, in messages."""
     address_pattern: str
     address_hint: str
     """What to tell a user whose address does not match the pattern."""
@@ -20,25 +20,46 @@ class OriginKind:
     """Whether its events arrive on a Kafka topic, which the gate follows whenever the project has a Kafka."""
     is_external: bool = False
     """Whether its events stay in a table of the user's. They are read in place, so there is no log to write to."""
+    is_synced: bool = False
+    """Whether `sync` reads what is new in it, and appends that to the log."""
+    needs_key: bool = False
+    """Whether it tells of updates and deletes, which mean nothing without a `@key`."""
+    connection: str = ""
+    """The entry of the setting `connections` that has its server's address, unless the source says `via` another."""
 
+
+_TOPIC = r"[A-Za-z0-9._-]{1,249}"
+_TOPIC_HINT = "a topic is up to 249 letters, digits, dots, dashes and underscores"
+# An address is stored in the plan and shown, so it may not be a URL with a user or a password in it.
+_PATH = r"(?![\w+]+://[^/]*@)[^\0]*[^\0\s][^\0]*"
+_PATH_HINT = "write a path, or a URL such as s3://BUCKET/FOLDER with no user or password in it"
 
 ORIGIN_KINDS = {
-    "kafka": OriginKind(
-        "topic",
-        r"[A-Za-z0-9._-]{1,249}",
-        "a topic is up to 249 letters, digits, dots, dashes and underscores",
-        is_streamed=True,
-    ),
+    "kafka": OriginKind("topic", _TOPIC, _TOPIC_HINT, is_streamed=True),
+    "debezium": OriginKind("topic", _TOPIC, _TOPIC_HINT, is_streamed=True, needs_key=True),
     "iceberg": OriginKind("table", r"[^.]+(\.[^.]+)+", 'write "NAMESPACE.TABLE"', is_external=True),
+    "postgres": OriginKind(
+        "table", r"[^.\0]+\.[^\0]+", 'write "SCHEMA.TABLE"', is_synced=True, needs_key=True, connection="postgres"
+    ),
+    "sql": OriginKind(
+        "query",
+        r"(?![\w+]+://)[^\0]*[^\0\s][^\0]*",
+        'write "TABLE" or "SELECT ...". The address of the database goes in the setting `connections`',
+        is_synced=True,
+        connection="sql",
+    ),
+    "delta": OriginKind("table", _PATH, _PATH_HINT, is_synced=True),
+    "files": OriginKind("path", _PATH, _PATH_HINT, is_synced=True),
 }
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The `from KIND "ADDRESS"` of a source. `OriginKind` says what its properties mean."""
+    """The `from KIND "ADDRESS" [via NAME]` of a source. `OriginKind` says what its properties mean."""
 
     kind: str
     address: str
+    via: str = ""
 
     @property
     def is_streamed(self) -> bool:
@@ -47,6 +68,14 @@ class Origin:
     @property
     def is_external(self) -> bool:
         return self != DIRECT and ORIGIN_KINDS[self.kind].is_external
+
+    @property
+    def is_synced(self) -> bool:
+        return self != DIRECT and ORIGIN_KINDS[self.kind].is_synced
+
+    @property
+    def connection(self) -> str:
+        return self.via or ORIGIN_KINDS[self.kind].connection
 
     @property
     def noun(self) -> str:

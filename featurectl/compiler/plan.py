@@ -10,8 +10,13 @@ from typing import Protocol, TypeVar
 from featurectl.compiler.graph import Graph, Node
 from featurectl.compiler.origins import DIRECT, Origin
 from featurectl.compiler.times import default_step, format_duration
-from featurectl.compiler.types import Type
+from featurectl.compiler.types import BOOL, TIMESTAMP, Type
 from featurectl.platform.errors import NotFoundError, suggest
+
+CHANGED = "__changed"
+"""When a version took effect. The gate gives every version this column, whatever its source declares."""
+DELETED = "__deleted"
+"""Whether a version is a delete. Like `CHANGED`, it is never null."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,10 @@ class Entity:
 
 @dataclass(frozen=True)
 class Source:
-    """A stream of events. `time`, `id` and `arrived` name the columns that have those annotations."""
+    """A stream of events. `time`, `id`, `arrived`, `key`, `changed` and `deleted` name the columns so annotated.
+
+    If it has a `key`, each event is a whole new version of the row with that key.
+    """
 
     name: str
     columns: tuple[Column, ...]
@@ -85,6 +93,24 @@ class Source:
     """The columns that are nested fields, each with its dotted path."""
     computed: tuple[Output, ...] = ()
     """The computed columns, only to be shown. The log lacks them, and views hold their expressions in full."""
+    key: tuple[str, ...] = ()
+    changed: str | None = None
+    deleted: str | None = None
+
+    @property
+    def logged_columns(self) -> tuple[Column, ...]:
+        """The columns of an event that has been validated: the declared ones, and those of a version."""
+        if not self.key:
+            return self.columns
+        return (*self.columns, Column(CHANGED, TIMESTAMP), Column(DELETED, BOOL))
+
+    @property
+    def roles(self) -> dict[str, tuple[str, ...]]:
+        """The columns that have each annotation, such as `@time`. An annotation that no column has is left out."""
+        single = {"@time": self.time, "@id": self.id, "@arrived": self.arrived}
+        single |= {"@changed": self.changed, "@deleted": self.deleted}
+        roles = {"@key": self.key} if self.key else {}
+        return roles | {role: (name,) for role, name in single.items() if name}
 
 
 @dataclass(frozen=True)

@@ -118,11 +118,12 @@ def _source(source: Source) -> list[str]:
     header = f"source {source.name}"
     if source.origin != DIRECT:
         header += f" from {source.origin.kind} {json.dumps(source.origin.address)}"
+    if source.origin.via:
+        header += f" via {source.origin.via}"
     lines = [header]
-    roles = {"@time": source.time, "@id": source.id, "@arrived": source.arrived}
     paths = dict(source.paths)
     for column in source.columns:
-        annotations = [role for role, name in roles.items() if name == column.name]
+        annotations = [role for role, names in source.roles.items() if column.name in names]
         if column.name in paths:
             annotations.append(_annotation("path", [paths[column.name]]))
         lines.append(" ".join([_column(column), *annotations]))

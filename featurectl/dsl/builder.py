@@ -74,8 +74,8 @@ class Builder(Transformer_NonRecursive[Token, tuple[syntax.Declaration, ...]]):
         computed = tuple(member for member in members if isinstance(member, syntax.Derived))
         return syntax.Source(name, origin, annotations, columns, computed)
 
-    def origin(self, system: Name, address: Literal) -> syntax.Origin:
-        return syntax.Origin(system, address)
+    def origin(self, system: Name, address: Literal, via: Name | None) -> syntax.Origin:
+        return syntax.Origin(system, address, via)
 
     def column(self, name: Name, type_: syntax.TypeName, annotations: Annotations) -> syntax.Column:
         return syntax.Column(name, type_, annotations)

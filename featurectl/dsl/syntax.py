@@ -107,10 +107,11 @@ class Entity:
 
 @dataclass(frozen=True)
 class Origin:
-    """A source's `from SYSTEM "ADDRESS"`."""
+    """A source's `from SYSTEM "ADDRESS" [via NAME]`."""
 
     system: Name
     address: Literal
+    via: Name | None
 
 
 @dataclass(frozen=True)

@@ -41,21 +41,23 @@ def admit(
     digests: Iterable[str] = (),
     on_conflicts: Callable[[Conflicts], None] = _refuse,
     receipt: str | None = None,
+    cursor: str | None = None,
 ) -> int:
     """Commits the staged events that have no earlier twin, with their files' `digests`, and returns how many that is.
 
-    If any differ from their twins, `on_conflicts` is called first. Unless it raises, they are left out.
+    If any differ from their twins, `on_conflicts` is called first. Unless it raises, they are left out. A `cursor` is
+    committed with the events, even if there are none.
     """
     staged = [file for file in staged if file.rows]
     if not staged:
-        return log.append([], log.end, digests)
+        return log.append([], log.end, digests, cursor=cursor)
     events, conflicts = duplicates.drop_from_staged(duck, log, staged)
     first_conflict = next(conflicts, None)
     if first_conflict is not None:
         on_conflicts(chain([first_conflict], conflicts))
     end = log.end + max(file.next_number for file in staged)
     absent = {name for file in staged for name in file.absent}
-    return log.append(_stamped(duck, log, events, receipt), end, digests, absent)
+    return log.append(_stamped(duck, log, events, receipt), end, digests, absent, cursor)
 
 
 def _stamped(duck: Duck, log: Log, events: str, receipt: str | None) -> Iterator[pa.Table]:
@@ -63,7 +65,7 @@ def _stamped(duck: Duck, log: Log, events: str, receipt: str | None) -> Iterator
     source = log.source
     columns = staged_names(source)
     now = pa.scalar(times.now(), TIME)
-    types = [*(column.type for column in source.columns), INT, TIMESTAMP]
+    types = [*(column.type for column in source.logged_columns), INT, TIMESTAMP]
     for batch in duck.stream(f"FROM {events} ORDER BY {columns[source.time]}, {NUMBER}", rows_per_batch(types)):
         table = pa.table({name: batch[staged] for name, staged in columns.items()})
         table = stamp(source, table, pa.repeat(now, len(batch)), pc.add(batch[NUMBER], log.end))

@@ -40,6 +40,7 @@ _FILE = "featurectl.file."
 _APPENDS = "featurectl.appends"
 _LOAD = "featurectl.load"
 _OFFSETS = "featurectl.offsets"
+_CURSOR = "featurectl.cursor"
 
 _KEPT_MARKS = 1_000
 _KEPT_SNAPSHOTS = 10
@@ -84,6 +85,8 @@ class Log(SourceReader):
         self.end = int(table.properties.get(_END, 0))
         self.load = table.properties.get(_LOAD, "")
         """The mark of the latest append that did not come through the log's topic, and so was hidden from Flink."""
+        self.cursor = table.properties.get(_CURSOR, "")
+        """How far `sync` has read the source's origin, in the origin's own terms. It is empty before the first."""
         fields = table.schema().fields
         self.field_ids = {field.name: field.field_id for field in fields}
         stored_ints = {field.name for field in fields if field.doc == str(INT)}
@@ -209,13 +212,22 @@ class Log(SourceReader):
         """Writes events, sorted by time, to files that are not yet part of the log."""
         return list(write_files(self._table, events, self.source.time))
 
-    def append(self, events: Iterable[pa.Table], end: int, digests: Iterable[str], absent: Iterable[str] = ()) -> int:
+    def append(
+        self,
+        events: Iterable[pa.Table],
+        end: int,
+        digests: Iterable[str],
+        absent: Iterable[str] = (),
+        cursor: str | None = None,
+    ) -> int:
         """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events.
 
         `end` is the log's new end, and `absent` names the columns that one of those files did not have.
         """
         files = self._write_new(events)
         properties = {_FILE + digest: f"{self.end} {end}" for digest in digests}
+        if cursor is not None:
+            properties[_CURSOR] = cursor
         if not files:
             if properties:
                 with self._transaction() as transaction:

@@ -168,7 +168,7 @@ class SourceReader(ABC):
     @property
     def types(self) -> dict[str, Type]:
         """The type of each column that can be scanned."""
-        return {column.name: column.type for column in self.source.columns} | _ADDED_COLUMNS
+        return {column.name: column.type for column in self.source.logged_columns} | _ADDED_COLUMNS
 
     @property
     def events(self) -> int:

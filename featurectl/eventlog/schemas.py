@@ -26,7 +26,7 @@ _TYPES: dict[str, iceberg.IcebergType] = {
 
 def schema_of(source: Source) -> Schema:
     """Returns the schema of a new log: the declared columns, and then `ARRIVED` and `POSITION`."""
-    columns = (*source.columns, Column(ARRIVED, TIMESTAMP), Column(POSITION, INT))
+    columns = (*source.logged_columns, Column(ARRIVED, TIMESTAMP), Column(POSITION, INT))
     fields = []
     for field_id, column in enumerate(columns, 1):
         element_id = len(columns) + 2 * field_id  # A map takes two ids.
@@ -93,7 +93,7 @@ def _changed_roles(table: Table, source: Source) -> dict[str, str]:
 def _changed_columns(fields: dict[str, iceberg.NestedField], source: Source) -> list[Column]:
     """Returns the columns that the table needs, and either lacks or has with another type."""
     changed = []
-    for column in source.columns:
+    for column in source.logged_columns:
         if column.name in fields and _widens(fields[column.name], column):
             column = Column(float_field(column.name), FLOAT)
         if column.name not in fields or fields[column.name].doc != str(column.type):

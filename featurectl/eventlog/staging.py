@@ -47,7 +47,7 @@ class Staged:
 
 def staged_names(source: Source) -> dict[str, str]:
     """Returns what each column is called in a staged file, so that no name of a user's is part of a query."""
-    return {column.name: f"s{index}" for index, column in enumerate(source.columns)}
+    return {column.name: f"s{index}" for index, column in enumerate(source.logged_columns)}
 
 
 def times_of(source: Source, events: pa.Table) -> Ints:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import CHANGED, DELETED, Source
 from featurectl.eventlog.reader import ARRIVED, POSITION
 from featurectl.formats.convert import Converter, Problem, Raw, convert_columns
 from featurectl.kernels.columns import TIME, Ints, known_in, raw_values
@@ -16,10 +16,16 @@ from featurectl.kernels.columns import TIME, Ints, known_in, raw_values
 def validate(
     source: Source, raw: Mapping[str, Raw], now: int, convert: Converter = convert_columns
 ) -> tuple[pa.Table, dict[int, Problem]]:
-    """Returns the good rows with their declared types, and the first problem of each bad row, in the rows' order."""
+    """Returns the good rows with their declared types, and the first problem of each bad row, in the rows' order.
+
+    The rows have the source's `logged_columns`. An origin that knows when it committed each change, or which changes
+    are deletes, gives that in `raw` as Arrow arrays, under `CHANGED` and `DELETED`.
+    """
     columns, problems = convert(raw, source.columns)
     if source.id and source.id in columns:
         columns[source.id] = _without_blanks(columns[source.id])
+    if source.key:
+        columns |= _version_columns(source, columns, raw)
 
     time = columns[source.time]
     has_time = known_in(time)
@@ -39,6 +45,19 @@ def validate(
         is_good[list(problems)] = False
         table = table.filter(is_good)
     return table, dict(sorted(problems.items()))
+
+
+def _version_columns(source: Source, columns: Mapping[str, pa.Array], raw: Mapping[str, Raw]) -> dict[str, pa.Array]:
+    """Returns `CHANGED` and `DELETED`, and the time column, in which a delete that has no time takes its `CHANGED`."""
+    time = columns[source.time]
+    committed = raw.get(CHANGED, pa.nulls(len(time), TIME))
+    deleted_by_origin = raw.get(DELETED, pa.repeat(False, len(time)))
+    deleted = deleted_by_origin
+    if source.deleted:
+        deleted = pc.or_(deleted, columns[source.deleted].fill_null(False))
+    stated = pc.if_else(deleted_by_origin, None, columns[source.changed]) if source.changed else committed
+    changed = pc.coalesce(stated, committed, time)
+    return {source.time: pc.if_else(deleted, pc.coalesce(time, changed), time), CHANGED: changed, DELETED: deleted}
 
 
 def _arrivals(source: Source, columns: Mapping[str, pa.Array], now: int) -> Ints:

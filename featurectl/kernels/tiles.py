@@ -57,6 +57,7 @@ def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
         tiles = slots[base : base + size]
         tiles[START :: series.width] = cut.starts
         tiles[EVENTS :: series.width] = np.bincount(cut.tiles)
+        tiles[series.revision_slot :: series.width] = tiles[EVENTS :: series.width]
         for part in series.parts:
             heap_start = sum(map(len, heaps))
             heaps.append(_fill_part(part, bucket, cut, tiles, series.width, heap_start))

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from featurectl.compiler.layout import EVENTS, FORMAT_SLOT, NEWEST_SLOT, ROW_HEADER, SLOT_BYTES, START, Layout
+from featurectl.compiler.layout import FORMAT_SLOT, NEWEST_SLOT, ROW_HEADER, SLOT_BYTES, START, Layout
 from featurectl.compiler.types import INT_MIN
 from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, Bytes, Ints
 from featurectl.kernels.jit import Kernel, compile_kernel
@@ -89,7 +89,7 @@ class RowFormat:
     def merge(self, stored: Sequence[bytes], incoming: Sequence[bytes], clock: int) -> list[bytes]:
         """Returns each stored row merged with its incoming one, less the tiles that have left every window.
 
-        For each tile, the copy with more events wins. So order and repeats make no difference.
+        For each tile, the copy with the higher revision wins. So order and repeats make no difference.
         """
         both = self.unpack([*stored, *incoming])
         size = len(stored)
@@ -221,7 +221,7 @@ def _merger() -> Kernel:
                         winner = new
                         new += width
                     else:
-                        winner = new if slots[new + EVENTS] > slots[old + EVENTS] else old
+                        winner = new if slots[new + width - 1] > slots[old + width - 1] else old
                         old += width
                         new += width
                     if slots[winner + START] >= oldest:

@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     warehouse_options: Options = Field({}, repr=False)
     lake_catalog: str = "default"
     lake_options: Options = Field({}, repr=False)
+    connections: Options = Field({}, repr=False)
     online_stores: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,50}$")], str] = Field({}, repr=False)
     online_store: str = ""
     allow_eviction: bool = False

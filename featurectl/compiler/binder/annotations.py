@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from featurectl.compiler.binder.roles import ROLES
 from featurectl.compiler.binder.scope import Faults
 from featurectl.compiler.plan import About
 from featurectl.dsl import syntax
@@ -14,12 +15,10 @@ _FORMS = {
     "@owner": '@owner("NAME")',
     "@tags": '@tags("TAG", "NAME=VALUE")',
     "@path": '@path("FIELD.FIELD")',
-    "@time": "@time",
-    "@id": "@id",
-    "@arrived": "@arrived",
+    **{role: role for role in ROLES},
 }
 _ON_DECLARATIONS = ("@description", "@owner", "@tags")
-_ON_COLUMNS = ("@description", "@path", "@time", "@id", "@arrived")
+_ON_COLUMNS = ("@description", "@path", *ROLES)
 _ON_OTHER_MEMBERS = ("@description",)
 _Node = syntax.Entity | syntax.Source | syntax.View | syntax.Service | syntax.Index
 

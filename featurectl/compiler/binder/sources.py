@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from featurectl.compiler.binder.expressions import ExpressionBinder, Resolver
+from featurectl.compiler.binder.roles import ROLES, Roles
 from featurectl.compiler.binder.scope import Faults, Names, check_name
 from featurectl.compiler.origins import DIRECT, ORIGIN_KINDS, Origin
 from featurectl.compiler.plan import Column, Entity, Expr, Output, Source
-from featurectl.compiler.types import INT, KEY, MAX_VECTOR_SIZE, SCALARS, STRING, TIMESTAMP, Type
+from featurectl.compiler.types import KEY, MAX_VECTOR_SIZE, SCALARS, Type
 from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import Fault
 from featurectl.platform.errors import suggest
 
-# These annotations give a column a role in its source. Each is listed with the types that the column may have.
-_ROLES = {"@time": (TIMESTAMP,), "@id": (STRING, INT), "@arrived": (TIMESTAMP,)}
 _OTHER_SPELLINGS = {
     **dict.fromkeys(("str", "text", "varchar"), "string"),
     **dict.fromkeys(("double", "real", "decimal", "number"), "float"),
@@ -68,7 +67,7 @@ def bind_entity(node: syntax.Entity, faults: Faults) -> Entity:
                 raise Fault(key.type.name.span, f"a {type_} cannot be a key", f"a key is {KEY}")
             for annotation in key.annotations:
                 name = annotation.name
-                if name.text in _ROLES or name.text == "@path":
+                if name.text in ROLES or name.text == "@path":
                     raise Fault(name.span, f"a key cannot be `{name.text}`", f"put `{name.text}` in the source")
             keys.bound[key.name.text] = Column(key.name.text, type_)
     return Entity(node.name.text, tuple(keys.resolve(key.name) for key in node.keys))
@@ -78,7 +77,7 @@ def bind_source(node: syntax.Source, faults: Faults) -> BoundSource:
     """Binds a `source` block. Columns that have a fault are recorded in `faults`."""
     name = node.name.text
     columns: Names[Column] = Names("column", "columns", f"source `{name}`")
-    roles: dict[str, str] = {}
+    roles = Roles()
     paths: dict[str, str] = {}
     for column in node.columns:
         with faults:
@@ -88,33 +87,43 @@ def bind_source(node: syntax.Source, faults: Faults) -> BoundSource:
             bound = Column(column.name.text, bind_type(column.type))
             columns.bound[bound.name] = bound
             for annotation in column.annotations:
-                if annotation.name.text in _ROLES:
-                    _check_role(annotation.name, bound, roles)
-                    roles[annotation.name.text] = bound.name
+                if annotation.name.text in ROLES:
+                    roles.add(annotation.name, bound)
                 elif annotation.name.text == "@path" and annotation.args:
                     paths[bound.name] = _bind_path(annotation.args[0])
     _check_vector_names(columns, faults)
-    with faults:
-        # A fault in a column may be why there is no `@time`.
-        if "@time" not in roles and not _has_faulty_column(node, faults):
-            hint = "mark the column that says when each event happened: `happened_at: timestamp @time`"
-            raise Fault(node.name.span, f"source `{name}` has no `@time` column", hint)
     origin = DIRECT
     with faults:
         origin = _bind_origin(node.origin) if node.origin else DIRECT
+    if not _has_faulty_column(node, faults):  # A fault in a column may be why a role is missing.
+        with faults:
+            _require_roles(node.name, roles, origin)
     stored = tuple(columns.bound.values())
     computed = _bind_computed(node, columns, faults)
     source = Source(
         name,
         stored,
-        time=roles.get("@time", ""),
-        id=roles.get("@id"),
-        arrived=roles.get("@arrived"),
+        time=roles.column("@time") or "",
+        id=roles.column("@id"),
+        arrived=roles.column("@arrived"),
+        key=roles.key,
+        changed=roles.column("@changed"),
+        deleted=roles.column("@deleted"),
         origin=origin,
         paths=tuple(paths.items()),
         computed=tuple(Output(column, expr) for column, expr in computed.items()),
     )
     return BoundSource(source, columns, computed)
+
+
+def _require_roles(name: syntax.Name, roles: Roles, origin: Origin) -> None:
+    if not roles.column("@time"):
+        hint = "mark the column that says when each event happened: `happened_at: timestamp @time`"
+        raise Fault(name.span, f"source `{name.text}` has no `@time` column", hint)
+    if origin != DIRECT and ORIGIN_KINDS[origin.kind].needs_key and not roles.key:
+        hint = "mark each column of the table's primary key: `order_id: int @key`"
+        raise Fault(name.span, f"source `{name.text}` is `from {origin.kind}`, and has no `@key` column", hint)
+    roles.check_versions()
 
 
 def _check_vector_names(columns: Names[Column], faults: Faults) -> None:
@@ -197,15 +206,6 @@ def _bind_path(node: syntax.Literal) -> str:
     return str(node.value)
 
 
-def _check_role(annotation: syntax.Name, column: Column, taken: dict[str, str]) -> None:
-    role = annotation.text
-    if role in taken:
-        raise Fault(annotation.span, f"a source has one `{role}` column", f"`{taken[role]}` has it already")
-    if column.type not in _ROLES[role]:
-        hint = f"declare `{column.name}` as {' or '.join(map(str, _ROLES[role]))}"
-        raise Fault(annotation.span, f"a column of type {column.type} cannot be `{role}`", hint)
-
-
 def _bind_origin(origin: syntax.Origin) -> Origin:
     word = origin.system.text
     address = str(origin.address.value)
@@ -213,5 +213,8 @@ def _bind_origin(origin: syntax.Origin) -> Origin:
         raise Fault(origin.system.span, f"a source cannot come from `{word}`", suggest(word, ORIGIN_KINDS, "choices"))
     kind = ORIGIN_KINDS[word]
     if not re.fullmatch(kind.address_pattern, address):
-        raise Fault(origin.address.span, f"this is not a name that {word.title()} accepts", kind.address_hint)
-    return Origin(word, address)
+        raise Fault(origin.address.span, f"this is not a {kind.noun} that `from {word}` accepts", kind.address_hint)
+    if origin.via and not kind.connection:
+        with_connections = " and ".join(f"`from {name}`" for name, other in ORIGIN_KINDS.items() if other.connection)
+        raise Fault(origin.via.span, f"`from {word}` takes no `via`", f"remove it: it is for {with_connections}")
+    return Origin(word, address, origin.via.text if origin.via else "")

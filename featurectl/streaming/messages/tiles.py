@@ -207,6 +207,7 @@ def _block(series: Series, slots: list[_Slot], table: pa.Table, chosen: Ints, he
     block = np.empty((len(chosen), series.width), np.int64)
     block[:, START] = _ints(table["tile_start"])[chosen]
     block[:, EVENTS] = _ints(table["events"])[chosen]
+    block[:, series.revision_slot] = block[:, EVENTS]
     for slot in slots:
         column = whole(table[slot.name]).take(chosen)
         if slot.holds and slot.holds.is_blob:
