@@ -1,0 +1,1 @@
+"""The origins that `sync` reads for the user."""
