@@ -57,8 +57,29 @@ def logged(events):
     for event in events:
         if event.get("id") is None or (event["id"], event["t"]) not in seen:
             seen.add((event.get("id"), event["t"]))
-            kept.append({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in event.items()})
+            kept.append(_finite(event))
     return sorted(kept, key=lambda event: event["t"])
+
+
+def _finite(event):
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in event.items()}
+
+
+def changed(version):
+    """When a version takes effect: at its `c`, or else at its `t`."""
+    return version["t"] if version.get("c") is None else version["c"]
+
+
+def rows_at(versions, key, time):
+    """The table just before `time`, oldest row first. `key` names its key's columns, and `gone` marks a delete."""
+    table = {}
+    for version in sorted(versions, key=changed):  # Both sorts are stable, so ties stay in the order before.
+        if changed(version) < time:
+            row = tuple(version[column] for column in key)
+            table.pop(row, None)
+            if not version.get("gone"):
+                table[row] = _finite(version)
+    return sorted(table.values(), key=lambda version: version["t"])
 
 
 def percentile(inputs, shares):

@@ -84,6 +84,9 @@ WINDOWS = [
 
 
 class Scenario:
+    source = SOURCE
+    schema = SCHEMA
+
     def __init__(self, seed, origin=None, events=150):
         self.random = pick = random.Random(seed)
         # Around the epoch, long before it, and lately.
@@ -101,7 +104,7 @@ class Scenario:
             + "}\n"
             for view, (by, _) in VIEWS.items()
         )
-        return SOURCE + views + "service s { use by_k.*, by_j.*, by_both.*  use by_k.* as twin with k = k2 }\n"
+        return self.source + views + "service s { use by_k.*, by_j.*, by_both.*  use by_k.* as twin with k = k2 }\n"
 
     def _feature(self, windowed):
         pick = self.random.choice
@@ -161,15 +164,20 @@ class Scenario:
         window = self.random.choice(WINDOWS)[0] or "0s"
         return self.random.choice(self.events)["t"] + micros(window) + self.random.choice([0, 0, 1, -1])
 
+    def visible(self, events, time):
+        """The events from which a request at this time takes those in its windows."""
+        return oracle.logged(events)
+
     def mismatches(self, table, requests, events):
         assert table.num_rows == len(requests)
-        logged, found = oracle.logged(events), []
+        visible = {time: self.visible(events, time) for time in {request["t"] for request in requests}}
+        found = []
         lookups = [(view, view, {c: c for c in columns}) for view, (_, columns) in VIEWS.items()]
         for name, view, columns in [*lookups, ("twin", "by_k", {"k": "k2"})]:
             for index, feature in enumerate(self.features[view]):
                 for request, value in zip(requests, table[f"{name}__f{index}"].to_pylist(), strict=True):
                     key = {column: request[given] for column, given in columns.items()}
-                    expected, size = oracle.answer(feature, logged, key, request["t"])
+                    expected, size = oracle.answer(feature, visible[request["t"]], key, request["t"])
                     if not oracle.agrees(in_micros(value), expected, size):
                         found.append(f"{name}: {feature.text} for {request}: {value!r}, not {expected!r}")
         return found
@@ -186,7 +194,12 @@ def instant(time):
 
 
 def as_records(rows):
-    return [{**row, "t": instant(row["t"])} for row in rows]
+    return [row | _instants(row) for row in rows]
+
+
+def _instants(row):
+    """The row's times: its own, and if it has them, when it changed and when it arrived."""
+    return {name: instant(row[name]) for name in "tca" if row.get(name) is not None}
 
 
 def as_spine(requests):
@@ -194,15 +207,15 @@ def as_spine(requests):
     return pa.Table.from_pylist(requests, schema)
 
 
-def write_events(path, events):
+def write_events(path, events, schema=SCHEMA):
     """In a CSV file, a null string is written as \\N."""
     if path.suffix == ".parquet":
-        return pq.write_table(pa.Table.from_pylist(events, SCHEMA), path)
-    rows = [{**event, "t": instant(event["t"]).isoformat()} for event in events]
+        return pq.write_table(pa.Table.from_pylist(events, schema), path)
+    rows = [event | {name: time.isoformat() for name, time in _instants(event).items()} for event in events]
     with path.open("w", newline="", encoding="utf-8") as file:
         if path.suffix == ".jsonl":
             return file.writelines(json.dumps(row) + "\n" for row in rows)
-        writer = csv.DictWriter(file, SCHEMA.names, quoting=csv.QUOTE_NONNUMERIC)
+        writer = csv.DictWriter(file, schema.names, quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()
         return writer.writerows(
             {name: "\\N" if value is None else value for name, value in row.items()} for row in rows
