@@ -1,17 +1,47 @@
 """Starts real services on free loopback ports, for the tests and the benchmarks."""
 
+import os
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import redis
 
 from featurectl.devstack.ports import free_ports
 from harness.containers import IN_CONTAINERS, REDIS, container
+
+HOST, PASSWORD = "127.0.0.1", "hunter2"
+
+
+def program(name):
+    folders = [Path(sys.prefix, "tools/bin"), *Path("/usr/lib/postgresql").glob("*/bin"), os.environ["PATH"]]
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    assert found, f"{name} is not installed: `make test` installs it"
+    return found
+
+
+@contextmanager
+def running(command, stop=signal.SIGKILL, **options):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **quiet, **options) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(stop)
+
+
+def succeeds(step, *errors):
+    with suppress(*errors):
+        step()
+        return True
+    return False
 
 
 def free_port():

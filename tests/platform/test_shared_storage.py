@@ -21,9 +21,10 @@ from featurectl import FeatureStore, StoreError
 from featurectl.demo import flights
 from featurectl.eventlog import datafiles
 from featurectl.platform.workspace import Workspace
-from harness.services import repeating
+from harness.postgres import postgres
+from harness.services import PASSWORD, repeating
 from tests.conftest import at, definitions, event, run, values, write_project
-from tests.support.shared_storage import PASSWORD, S3, postgres, s3_server
+from tests.support.shared_storage import S3, s3_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("shared storage")]
 

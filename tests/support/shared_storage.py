@@ -1,64 +1,15 @@
-"""PostgreSQL, an S3 server and a Redis Cluster, on free loopback ports. Each demands a password."""
+"""An S3 server and a Redis Cluster, on free loopback ports. Each demands a password."""
 
 import json
-import os
-import shutil
-import signal
-import subprocess
-import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psycopg
 import redis
 from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
 from featurectl.devstack.ports import free_ports
-from harness.services import certificate, wait_until
-
-HOST, PASSWORD = "127.0.0.1", "hunter2"
-
-
-def program(name):
-    folders = [Path(sys.prefix, "tools/bin"), *Path("/usr/lib/postgresql").glob("*/bin"), os.environ["PATH"]]
-    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
-    assert found, f"{name} is not installed: `make test` installs it"
-    return found
-
-
-@contextmanager
-def running(command, stop=signal.SIGKILL, **options):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, command)), **quiet, **options) as process:
-        try:
-            yield process
-        finally:
-            process.send_signal(stop)
-
-
-def succeeds(step, *errors):
-    with suppress(*errors):
-        step()
-        return True
-    return False
-
-
-@contextmanager
-def postgres():
-    """Yields the URL, and the server's process."""
-    port, user = free_ports(["sql"], {})["sql"], "nobody" if os.geteuid() == 0 else None  # It refuses to be root.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "password").write_text(PASSWORD)
-        if user:
-            shutil.chown(folder, user)
-        options = ["-U", "owner", "-A", "scram-sha-256", "--pwfile", "password", "-E", "UTF8", "--no-locale", "-N"]
-        subprocess.run([program("initdb"), *options, "data"], cwd=folder, user=user, check=True, capture_output=True)
-        command = [program("postgres"), "-D", "data", "-h", HOST, "-p", port, "-k", "", "-F"]
-        url = f"postgresql://owner:{PASSWORD}@{HOST}:{port}/postgres"
-        with running(command, signal.SIGQUIT, cwd=folder, user=user) as process:
-            wait_until(lambda: succeeds(lambda: psycopg.connect(url).close(), psycopg.Error), "PostgreSQL")
-            yield url, process
+from harness.services import HOST, PASSWORD, certificate, program, running, succeeds, wait_until
 
 
 class S3:

@@ -11,9 +11,8 @@ from featurectl.online.stores.base import Writes
 from featurectl.online.stores.cluster import ClusterStore
 from featurectl.online.stores.opening import open_store
 from featurectl.platform.settings import Settings
-from harness.services import free_port, repeating
+from harness.services import PASSWORD, free_port, repeating
 from tests.conftest import definitions, event, run, values, write_project
-from tests.support.shared_storage import PASSWORD
 
 KEYS = [f"key {number}" for number in range(600)]
 ROWS = [key.encode() for key in KEYS]

@@ -6,10 +6,10 @@ import pytest
 
 from featurectl import FeatureStore, StoreError
 from featurectl.online.stores import connections
-from harness.services import redis_client, redis_server, wait_until
+from harness.services import HOST, PASSWORD, redis_client, redis_server, wait_until
 from tests.conftest import definitions, event, values
 from tests.online.test_lost_rows import KEYS, WINDOW, evict, fill, totals
-from tests.support.shared_storage import HOST, PASSWORD, redis_cluster
+from tests.support.shared_storage import redis_cluster
 
 
 @pytest.fixture(params=["one server", "cluster"])
