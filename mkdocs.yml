@@ -20,7 +20,11 @@ nav:
   - How to:
       - how-to/load-files.md
       - how-to/training-sets.md
+      - how-to/corrections.md
       - how-to/change.md
+      - how-to/postgres.md
+      - how-to/sync.md
+      - how-to/debezium.md
       - how-to/iceberg-tables.md
       - how-to/stream.md
       - how-to/ray.md

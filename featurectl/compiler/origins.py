@@ -30,21 +30,29 @@ class OriginKind:
 
 _TOPIC = r"[A-Za-z0-9._-]{1,249}"
 _TOPIC_HINT = "a topic is up to 249 letters, digits, dots, dashes and underscores"
-# An address is stored in the plan and shown, so it may not be a URL with a user or a password in it.
-_PATH = r"(?![\w+]+://[^/]*@)[^\0]*[^\0\s][^\0]*"
-_PATH_HINT = "write a path, or a URL such as s3://BUCKET/FOLDER with no user or password in it"
+_TEXT = r"\s*[^\0\s][^\0]*"
+# An address is stored in the plan and shown, so it may not be a URL that could have a password or a token in it.
+_NO_URL = r"(?![\w+]+://)"
+_PATH = r"(?![\w+]+://([^/:]*:[^/]*@|[^?]*\?[^=]*=))" + _TEXT
+_URL_HINT = "The address of the database goes in the setting `connections`"
+_PATH_HINT = "write a path, or a URL such as s3://BUCKET/FOLDER with no password or token in it"
 
 ORIGIN_KINDS = {
     "kafka": OriginKind("topic", _TOPIC, _TOPIC_HINT, is_streamed=True),
     "debezium": OriginKind("topic", _TOPIC, _TOPIC_HINT, is_streamed=True, needs_key=True),
     "iceberg": OriginKind("table", r"[^.]+(\.[^.]+)+", 'write "NAMESPACE.TABLE"', is_external=True),
     "postgres": OriginKind(
-        "table", r"[^.\0]+\.[^\0]+", 'write "SCHEMA.TABLE"', is_synced=True, needs_key=True, connection="postgres"
+        "table",
+        _NO_URL + r"[^.\0]+\.[^\0]+",
+        f'write "SCHEMA.TABLE". {_URL_HINT}',
+        is_synced=True,
+        needs_key=True,
+        connection="postgres",
     ),
     "sql": OriginKind(
         "query",
-        r"(?![\w+]+://)[^\0]*[^\0\s][^\0]*",
-        'write "TABLE" or "SELECT ...". The address of the database goes in the setting `connections`',
+        _NO_URL + _TEXT,
+        f'write "TABLE" or "SELECT ...". {_URL_HINT}',
         is_synced=True,
         connection="sql",
     ),

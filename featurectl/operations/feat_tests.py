@@ -16,7 +16,7 @@ from featurectl.compiler import times
 from featurectl.compiler.binder import compile_project
 from featurectl.compiler.binder.tests import Expectation, Record, Test, Written
 from featurectl.compiler.origins import DIRECT
-from featurectl.compiler.plan import Plan, Source
+from featurectl.compiler.plan import CHANGED, Plan, Source
 from featurectl.compiler.types import TIMESTAMP, Type
 from featurectl.dsl.diagnostics import Fault
 from featurectl.dsl.files import read_files
@@ -77,15 +77,15 @@ def run_tests(root: Path, names: Sequence[str]) -> Iterator[Outcome]:
 
 def _outcome_of(plan: Plan, test: Test) -> Outcome:
     try:
-        differences = _run(_without_external_tables(plan), test)
+        differences = _run(_without_origins(plan), test)
     except Fault as fault:
         return Outcome(test.name, str(test.span), error=fault.diagnostic.render())
     return Outcome(test.name, str(test.span), passed=not differences, differences=differences)
 
 
-def _without_external_tables(plan: Plan) -> Plan:
-    """Gives every source a log of its own, so that a test's events stand in for the user's table."""
-    sources = [replace(source, origin=DIRECT) if source.origin.is_external else source for source in plan.sources]
+def _without_origins(plan: Plan) -> Plan:
+    """Gives every source a log of its own, so that a test's events stand in for the user's table or topic."""
+    sources = [replace(source, origin=DIRECT) for source in plan.sources]
     return replace(plan, sources=tuple(sources))
 
 
@@ -162,7 +162,7 @@ def _arrived_before(source: Source, events: pa.Table, horizon: int) -> pa.Table:
 def _checked(source: Source, events: Sequence[Record]) -> pa.Table:
     """Returns a test's events as a table, or raises a Fault that points at the first bad value.
 
-    An event that leaves out its `@arrived` column arrived at its own time.
+    An event that leaves out its `@arrived` column arrived at its own time, and a version no earlier than it took effect.
     """
     raw = {}
     for column in source.columns:
@@ -170,10 +170,14 @@ def _checked(source: Source, events: Sequence[Record]) -> pa.Table:
     table, problems = validate(source, raw, times.now())
     if problems:
         row, problem = next(iter(problems.items()))
-        raise Fault(events[row][problem.column].span, str(problem), "correct the event")
+        event = events[row]
+        written = event.get(problem.column) or next(iter(event.values()))
+        raise Fault(written.span, str(problem), "correct the event")
     if source.arrived:
-        arrivals = pc.coalesce(table[source.arrived], table[source.time])
+        earliest = pc.max_element_wise(table[source.time], table[CHANGED]) if source.key else table[source.time]
+        arrivals = pc.coalesce(table[source.arrived], earliest)
         table = table.set_column(table.column_names.index(source.arrived), source.arrived, arrivals)
+    table = table.select([column.name for column in source.columns])
     return _without_repeats(source, table) if source.id else table
 
 

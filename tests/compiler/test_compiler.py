@@ -73,7 +73,7 @@ def test_a_views_version_and_layout_follow_its_meaning_not_its_text():
 
 def test_features_share_states_and_a_plain_count_needs_none():
     [series] = layout_of(view_of("c = count() over 1h  s = sum(x) over 1h  a = avg(x) over 30m step 1m")).series
-    assert (series.width, series.offsets) == (4, {"c": 1, "s": 2, "a": 2})
+    assert (series.width, series.offsets) == (5, {"c": 1, "s": 2, "a": 2})
 
 
 def test_a_stored_plan_comes_back_equal_and_a_newer_one_is_refused():
@@ -81,8 +81,8 @@ def test_a_stored_plan_comes_back_equal_and_a_newer_one_is_refused():
     loaded = load_plan(dump_plan(plan))
     assert loaded == plan
     assert [view.version for view in loaded.views] == [view.version for view in plan.views]
-    with pytest.raises(StoreError, match="format version 2"):
-        load_plan(json.dumps({"format": 2}))
+    with pytest.raises(StoreError, match="format version 3"):
+        load_plan(json.dumps({"format": 3}))
 
 
 def test_diff():

@@ -5,7 +5,10 @@ import json
 import pytest
 
 from featurectl.compiler.graph import Graph, Node
+from featurectl.compiler.render import render
 from featurectl.compiler.stored import dump_plan, load_plan
+from featurectl.dsl.files import read_files
+from featurectl.dsl.formatter import format_files
 from featurectl.project import Project
 from tests.conftest import write_project
 
@@ -43,8 +46,22 @@ def test_a_view_that_is_read_twice_is_one_input(plan):
     assert [source.name for source in plan.sources_read_by(plan.service("both"))] == ["orders", "visits"]
 
 
-def test_origins_are_stored_as_format_1_has_them(plan):
-    sources = json.loads(dump_plan(plan))["plan"]["sources"]
-    addresses = [{key: source[key] for key in source.keys() - {"name", "columns", "time"}} for source in sources]
-    assert addresses == [{}, {"topic": "shop.orders"}, {"table": "web.visits"}]
+def test_the_origins_of_a_plan_in_format_1_are_migrated(plan):
+    stored = json.loads(dump_plan(plan))["plan"]
+    for source, address in zip(stored["sources"], [{}, {"topic": "shop.orders"}, {"table": "web.visits"}], strict=True):
+        source.pop("origin", None)
+        source |= address
+    assert load_plan(json.dumps({"format": 1, "plan": stored})) == plan
+
+
+def test_roles_and_connections_are_stored_formatted_and_shown(folder):
+    text = 'source via from postgres "shop.orders" via via {b: int@key a: int @key t: timestamp@time@changed}'
+    plan = Project(write_project(folder, text)).compile()
     assert load_plan(dump_plan(plan)) == plan
+    [source] = plan.sources
+    assert (source.key, source.origin.connection) == (("a", "b"), "via")
+    header = 'source via from postgres "shop.orders" via via'
+    columns = ["b: int @key", "a: int @key", "t: timestamp @time @changed"]
+    assert render(source, plan.about(source)) == [header, *columns]
+    [formatted] = format_files(read_files(folder))
+    assert [line.strip() for line in formatted.splitlines()] == [header + " {", *columns, "}"]

@@ -8,7 +8,7 @@ from featurectl.compiler.binder.scope import AlreadyReported, Faults, Names
 from featurectl.compiler.binder.services import bind_service
 from featurectl.compiler.binder.sources import BoundSource
 from featurectl.compiler.binder.views import BoundView
-from featurectl.compiler.plan import Service
+from featurectl.compiler.plan import Service, Source
 from featurectl.dsl import syntax
 from featurectl.dsl.diagnostics import Fault, Span
 from featurectl.platform.errors import suggest
@@ -82,9 +82,18 @@ def _events(node: syntax.Given, bound: BoundSource) -> list[Record]:
     events = [_record(event, stored, "stored column") for event in node.events]
     if not source.time:
         raise AlreadyReported
-    if any(source.time not in event for event in events):
-        raise Fault(node.source.span, "one of these events has no time", f'give each `{source.time} = "2025-01-31"`')
+    for event in events:
+        _require_time_and_key(node.source, source, event)
     return events
+
+
+def _require_time_and_key(name: syntax.Name, source: Source, event: Record) -> None:
+    is_delete = source.deleted in event and event[source.deleted].value is True
+    if source.time not in event and not (is_delete and source.changed in event):
+        raise Fault(name.span, "one of these events has no time", f'give each `{source.time} = "2025-01-31"`')
+    for column in source.key:
+        if column not in event:
+            raise Fault(name.span, f"one of these events has no `{column}`", "give each the `@key` of its row")
 
 
 def _expectation(
