@@ -17,9 +17,12 @@ from functools import lru_cache
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import View
-from featurectl.online.records import dump_record, parse_record
+from featurectl.online.records import dump_record, parse_versioned
 from featurectl.online.stores.base import OnlineStore
 from featurectl.platform.errors import StoreError
+
+FORMAT = 2
+"""A head has the version of the rows that its generation was built with, so that older code refuses newer rows."""
 
 Floors = Mapping[str, int]
 """Maps a generation's id to the least position that its head can have, unless its store has gone back."""
@@ -36,6 +39,13 @@ class Generation:
     """The rows have every event before this place in the log."""
     until: int | None
     """If this is set, the rows are held, and have only the events before this time."""
+    format: int = FORMAT
+    """The version of the oldest rows that it may have. Rows that have changed since it was built are of the newest."""
+
+    @property
+    def has_old_rows(self) -> bool:
+        """Whether an earlier version of featurectl built it. `materialize` and `apply` then build another."""
+        return self.format < FORMAT
 
     def held_at(self, view: View) -> int | None:
         """Returns the last instant that the rows are right for, or None if they are live."""
@@ -63,14 +73,19 @@ class GoneBackError(StoreError):
 
 def dump_head(generation: Generation | None) -> bytes:
     """Returns the record of a head that names this generation. For None it is empty, which deletes the head."""
-    return dump_record(asdict(generation)) if generation else b""
+    if generation is None:
+        return b""
+    fields = asdict(generation)
+    version = fields.pop("format")
+    return dump_record(fields, version)
 
 
 @lru_cache(1_024)
 def parse_head(stored: bytes) -> Generation | None:
     """Returns the generation that a head's record names, or None if the record is missing or damaged."""
+    version, fields = parse_versioned(stored, (1, FORMAT))
     try:
-        return Generation(**parse_record(stored))
+        return Generation(**fields, format=version)
     except TypeError:
         return None
 

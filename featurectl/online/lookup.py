@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, compress, count
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from featurectl.online.replica.key_index import NO_ROW
 from featurectl.online.replica.table import ReplicaTable
 from featurectl.online.request import KeyColumns, read_request
 from featurectl.online.result import EventCounter, LookupResult, ViewRows
-from featurectl.online.rows import RowFormat, damaged
+from featurectl.online.rows import DamagedRowError, RowFormat, damaged
 from featurectl.platform.errors import InputError
 
 _Arrays = dict[str, pa.Array]
@@ -76,7 +76,7 @@ class ServiceLookup:
 
         # 2. Get each view's rows, from its replica or else from the store.
         clock, found = self._read_rows(keys, at, replicas or {})
-        if replicas and at is not None and not self._can_replicas_answer(found, at):
+        if replicas and not self._can_replicas_answer(found, at):
             clock, found = self._read_rows(keys, at, {})
         time = clock if at is None else at
 
@@ -126,13 +126,18 @@ class ServiceLookup:
             start = stop
         return clock, found
 
-    def _can_replicas_answer(self, found: list[_Found], at: int) -> bool:
-        """Returns whether the rows that came from replicas are right for `at`.
+    def _can_replicas_answer(self, found: list[_Found], at: int | None) -> bool:
+        """Returns whether the rows that came from replicas are sound, and right for `at`.
 
-        A replica has only the live rows. The store also has any held ones, and knows which have expired.
+        A replica has only the live rows. The store also has any held ones, knows which have expired, and may have a
+        damaged row mended already.
         """
         for view_lookup, (rows, _) in zip(self._view_lookups, found, strict=True):
             if not isinstance(rows, Picked):
+                continue
+            if rows.has_damage:
+                return False
+            if at is None:
                 continue
             view = view_lookup.view
             if rows.newest.max(initial=INT_MIN) >= at + view.inclusive:
@@ -213,15 +218,25 @@ class _ViewLookup:
         self, keys: KeyColumns, rows: list[bytes] | Picked, indexes: _Indexes, at: int | None, time: int
     ) -> tuple[_Arrays, ViewRows]:
         """Returns the features at `time` by their qualified names, and what the result keeps of the rows."""
-        unpacked = rows if isinstance(rows, Picked) else self._format.unpack(rows)
-        if at is not None and len(unpacked.newest):
-            self._refuse_later_events(keys, unpacked.newest, indexes, at)
-        if isinstance(unpacked, Picked):
-            features, count_events = self._from_replica(unpacked, indexes)
-        else:
-            features, count_events = self._from_tiles(unpacked, indexes, time)
+        try:
+            unpacked = rows if isinstance(rows, Picked) else self._format.unpack(rows)
+            if at is not None and len(unpacked.newest):
+                self._refuse_later_events(keys, unpacked.newest, indexes, at)
+            if isinstance(unpacked, Picked):
+                features, count_events = self._from_replica(unpacked, indexes)
+            else:
+                features, count_events = self._from_tiles(unpacked, indexes, time)
+        except DamagedRowError:
+            raise damaged(self.view.name, self._damaged_keys(keys, rows)) from None
         by_reading = dict(zip(self._reading_names, indexes, strict=True))
         return features, ViewRows(self.view.name, unpacked.newest, by_reading, count_events)
+
+    def _damaged_keys(self, keys: KeyColumns, rows: list[bytes] | Picked) -> list[Key]:
+        """Returns the keys whose rows are damaged. If the damage shows only in a value, it returns all of them."""
+        distinct, _ = self.distinct_keys(keys)
+        if isinstance(rows, Picked):
+            return distinct
+        return list(compress(distinct, self._format.damaged(rows))) or distinct
 
     def _from_tiles(self, tiles: Tiles, indexes: _Indexes, time: int) -> tuple[_Arrays, EventCounter]:
         features: _Arrays = {}

@@ -5,6 +5,7 @@ the change feed.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from featurectl.platform.errors import newer_format
@@ -12,17 +13,23 @@ from featurectl.platform.errors import newer_format
 FORMAT = 1
 
 
-def dump_record(fields: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **fields}).encode()
+def dump_record(fields: dict[str, Any], version: int = FORMAT) -> bytes:
+    return json.dumps({"format": version, **fields}).encode()
 
 
 def parse_record(stored: bytes) -> dict[str, Any]:
     """Returns a record's fields, or none if it is missing or damaged. Either way, the rows are built again."""
+    _, fields = parse_versioned(stored, (FORMAT,))
+    return fields
+
+
+def parse_versioned(stored: bytes, known: Sequence[int]) -> tuple[int, dict[str, Any]]:
+    """Returns a record's version, which must be one of `known`, and its fields as `parse_record` does."""
     try:
         fields: dict[str, Any] = json.loads(stored)
         version = fields.pop("format")
     except (ValueError, KeyError, TypeError, AttributeError):
-        return {}
-    if version != FORMAT:
+        return FORMAT, {}
+    if version not in known:
         raise newer_format("a record in the online store", version)
-    return fields
+    return version, fields

@@ -13,9 +13,10 @@ import numpy as np
 
 from featurectl.compiler.layout import FORMAT_SLOT, NEWEST_SLOT, ROW_HEADER, SLOT_BYTES, START, Layout
 from featurectl.compiler.types import INT_MIN
-from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, Bytes, Ints
+from featurectl.kernels.columns import LENGTH_BITS, MAX_BLOB, Bools, Bytes, Ints
 from featurectl.kernels.jit import Kernel, compile_kernel
 from featurectl.kernels.tiles import Tiles, oldest_live
+from featurectl.online.keys import Key
 from featurectl.platform.errors import StoreError
 
 FORMAT = 1
@@ -24,12 +25,20 @@ FORMAT = 1
 class DamagedRowError(StoreError):
     """A row cannot be read. Only those who ask for that row need fail."""
 
+    def __init__(self, message: str, hint: str = "", view: str = "", keys: Sequence[Key] = ()) -> None:
+        super().__init__(message, hint)
+        self.view = view
+        self.keys = list(keys)
+        """The entities whose rows are to be made again, as `keys.combine` spells them. A lookup always names them."""
 
-def damaged(view: str) -> DamagedRowError:
-    """Returns the error for a row of this view that cannot be read."""
+
+def damaged(view: str, keys: Sequence[Key] = ()) -> DamagedRowError:
+    """Returns the error for these entities' rows of a view, which cannot be read."""
     return DamagedRowError(
         f"a row of view `{view}` in the online store is damaged, or in a newer format",
         "run `featurectl materialize --rebuild` to write the rows again from the log",
+        view,
+        keys,
     )
 
 
@@ -86,19 +95,35 @@ class RowFormat:
             raise damaged(self._view)
         return Tiles(slots, first, count, newest, slots.view(np.uint8))
 
-    def merge(self, stored: Sequence[bytes], incoming: Sequence[bytes], clock: int) -> list[bytes]:
+    def damaged(self, rows: Sequence[bytes]) -> Bools:
+        """Returns, for each row, whether `unpack` would refuse it."""
+        found = np.zeros(len(rows), np.bool_)
+        for index, row in enumerate(rows):
+            try:
+                self.unpack([row])
+            except DamagedRowError:
+                found[index] = True
+        return found
+
+    def merge(
+        self, stored: Sequence[bytes], incoming: Sequence[bytes], clock: int, stale: tuple[int, int] | None = None
+    ) -> list[bytes]:
         """Returns each stored row merged with its incoming one, less the tiles that have left every window.
 
         For each tile, the copy with the higher revision wins. So order and repeats make no difference.
+        `stale` is `(since, until)`: stored tiles that start at or after the first and before the second are dropped,
+        whatever their revision. A series with no window has one tile for all time, which any such span makes stale.
         """
+        since, until = stale or (0, 0)
         both = self.unpack([*stored, *incoming])
         size = len(stored)
         first, count = np.empty((2, len(self._widths), size), np.int64)
         newest = np.maximum(both.newest[:size], both.newest[size:])
         merged = Tiles(np.empty_like(both.slots), first, count, newest, both.heap)
         _merger()(
-            both.slots, both.first, both.count, newest, self._widths, self._windows, clock, merged.slots, first, count
-        )
+            both.slots, both.first, both.count, newest, self._widths, self._windows, clock, since, until,
+            merged.slots, first, count,
+        )  # fmt: skip
         return self.pack(merged)
 
 
@@ -199,7 +224,7 @@ def _locator() -> Kernel:
 def _merger() -> Kernel:
     def merge(
         slots: Ints, first: Ints, count: Ints, newest: Ints, widths: Ints, windows: Ints, clock: int,
-        out: Ints, out_first: Ints, out_count: Ints,
+        stale_since: int, stale_until: int, out: Ints, out_first: Ints, out_count: Ints,
     ) -> None:  # fmt: skip
         """Merges each row of the first half with its fellow in the second. `old` and `new` walk over their tiles."""
         rows = len(newest)
@@ -213,7 +238,11 @@ def _merger() -> Kernel:
                 new = first[series, rows + row]
                 new_end = new + count[series, rows + row] * width
                 out_first[series, row] = at
+                is_all_stale = windows[series, 1] == 0 and stale_since < stale_until
                 while old < old_end or new < new_end:
+                    if old < old_end and (is_all_stale or stale_since <= slots[old + START] < stale_until):
+                        old += width
+                        continue
                     if new == new_end or (old < old_end and slots[old + START] < slots[new + START]):
                         winner = old
                         old += width
@@ -230,4 +259,5 @@ def _merger() -> Kernel:
                         at += width
                 out_count[series, row] = (at - out_first[series, row]) // width
 
-    return compile_kernel(merge, "int[] int[][] int[][] int[] int[] int[][] int int[]! int[][]! int[][]!", oldest_live)
+    params = "int[] int[][] int[][] int[] int[] int[][] int int int int[]! int[][]! int[][]!"
+    return compile_kernel(merge, params, oldest_live)

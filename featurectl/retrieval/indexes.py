@@ -9,8 +9,10 @@ import numpy as np
 
 from featurectl.compiler.plan import Index
 from featurectl.kernels.columns import Ints, known_in, matrix_of
+from featurectl.online.replica.key_index import NO_ROW
 from featurectl.online.replica.table import ReplicaTable
 from featurectl.online.replica.view import Follower
+from featurectl.online.rows import DamagedRowError
 from featurectl.platform.errors import ConflictError, DeadlineError, FeaturectlError, StoreError
 from featurectl.project import Project
 from featurectl.retrieval.neighbours import Neighbours
@@ -33,9 +35,17 @@ def neighbours_of(index: Index, rows: ReplicaTable, numbers: Ints, at: int | Non
 
 
 def _copy_vectors(index: Index, rows: ReplicaTable, numbers: Ints, at: int | None, into: Neighbours) -> None:
-    if len(numbers):
-        vectors = rows.read([index.feature], numbers, at)[index.feature]
+    """Copies these rows' vectors. A damaged row counts as having none, until it has been made again."""
+    while len(numbers):
+        readable = np.where(np.isin(numbers, rows.damaged()), NO_ROW, numbers)
+        try:
+            vectors = rows.read([index.feature], readable, at)[index.feature]
+        except DamagedRowError as error:
+            if error.keys:  # The replica has only just found them.
+                continue
+            raise
         into.put(numbers, matrix_of(vectors), known_in(vectors))
+        return
 
 
 class _FollowedIndex:

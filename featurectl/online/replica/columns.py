@@ -33,6 +33,8 @@ class Picked(NamedTuple):
     """The places of the rows whose finished values do not hold at that time."""
     packed: Objects
     """The bytes of every row if the reader needs tiles, and otherwise only of the outdated rows."""
+    has_damage: bool
+    """Whether any of the rows is damaged, so that they cannot be read."""
 
 
 def column_names(view: View) -> list[str]:
@@ -82,7 +84,7 @@ class FeatureReader:
 
     def read(self, picked: Picked) -> dict[str, pa.Array]:
         """Returns each feature's values for the picked rows, by name. It overwrites the outdated values in `picked`."""
-        time, newest, slots, known, outdated, packed = picked
+        time, newest, slots, known, outdated, packed, _ = picked
         arrays: dict[str, pa.Array] = {}
         if self.needs_tiles or len(outdated):
             tiles = self.format.unpack(packed.tolist())

@@ -24,7 +24,7 @@ from featurectl.kernels.finished import Spans, gather
 from featurectl.online.keys import Key, KeyColumn, is_text, key_array, spelled, split
 from featurectl.online.replica.columns import FeatureReader, Picked, column_names
 from featurectl.online.replica.key_index import NO_ROW, KeyIndex, Objects, objects
-from featurectl.online.rows import DamagedRowError
+from featurectl.online.rows import DamagedRowError, damaged
 
 _ROWS_PER_READ = 10_000
 _MOST_READERS = 100
@@ -33,7 +33,7 @@ _OVERHEAD = 120
 _NEWEST, _SINCE, _UNTIL = range(3)
 """The places in a row's line of `_times`: its newest event, and the start and the end of its span."""
 _DAMAGED = (times.EARLIEST, INT_MAX, INT_MAX)
-"""A line whose span never comes, so whoever reads the row unpacks it, and fails as they would on the store."""
+"""The line of a damaged row, whose span never comes."""
 _REFRESH_PAUSE = times.SECOND // 5
 _NO_ROWS = np.empty(0, np.int64)
 _Packed = Sequence[bytes]
@@ -76,6 +76,7 @@ class ReplicaTable:
         self._slots = slots.T.copy()
         self._known = known.T.copy()
 
+        self._damaged = _NO_ROWS
         self._object_bytes = 0
         self._next_until = INT_MAX
         """No row's span ends before this time."""
@@ -112,6 +113,10 @@ class ReplicaTable:
         with self.lock:
             return np.flatnonzero(self._times[: self.size, _NEWEST] != INT_MIN)
 
+    def damaged(self) -> Ints:
+        """Returns the numbers of the rows that are damaged. They are among those present, but cannot be read."""
+        return self._damaged
+
     def keys(self, rows: Ints) -> list[Key]:
         """Returns the key of each of these rows, none of which may be `NO_ROW`."""
         keys: list[Key] = self._keys[rows].tolist()
@@ -132,6 +137,7 @@ class ReplicaTable:
 
         Without `rows` it reads every number below `size`, so that a value's place is its row's number.
         `kernels.columns` turns the arrays into NumPy's: see `matrix_of`, `raw_values` and `known_in`.
+        It raises DamagedRowError if one of the rows is damaged.
         """
         reader = self._reader_of(tuple(names))
         rows = np.arange(self.size) if rows is None else np.ascontiguousarray(rows, np.int64)
@@ -142,6 +148,8 @@ class ReplicaTable:
             with self.lock:
                 time = times.now() if at is None else at
                 picked = self.pick(rows[start : start + _ROWS_PER_READ], reader, time)
+                if picked.has_damage:
+                    raise damaged(self.view.name, self.keys(np.intersect1d(rows, self._damaged)))
             parts.append(reader.read(picked))
         if len(parts) == 1:
             return parts[0]
@@ -162,7 +170,8 @@ class ReplicaTable:
         outdated = np.flatnonzero((until <= time) | (since > time)) if len(reader.columns) else _NO_ROWS
         packed = self._packed[rows if reader.needs_tiles else rows[outdated]]
         slots, known = gather(self._slots, self._known, reader.columns, rows)
-        return Picked(time, newest.copy(), slots, known, outdated, packed)
+        has_damage = len(self._damaged) > 0 and INT_MAX in since
+        return Picked(time, newest.copy(), slots, known, outdated, packed, has_damage)
 
     def changed(self, revision: int) -> tuple[int, Ints, Ints]:
         """Returns the revision now, the rows that may have changed since the given one, and those removed since."""
@@ -229,8 +238,11 @@ class ReplicaTable:
     def _set_rows(self, rows: Ints, packed: Objects, new_keys: list[Key]) -> Ints:
         """Finishes the rows, and then shows them to readers all at once. Returns their newest events' times."""
         slots, known, row_times = self._finish(packed.tolist(), times.now())
+        is_damaged = row_times[:, _SINCE] == INT_MAX
         with self.lock:
             self.revision += 1
+            if len(self._damaged) or is_damaged.any():
+                self._damaged = np.union1d(np.setdiff1d(self._damaged, rows), rows[is_damaged])
             self._slots[rows] = slots
             self._known[rows] = known
             self._times[rows] = row_times
