@@ -75,6 +75,18 @@ class EventFile(ABC):
 _File = TypeVar("_File", bound=EventFile)
 
 
+class Correction(NamedTuple):
+    """A commit that has taken events out of a log. It moves the log's `end` on, and `grew_from` is false across it."""
+
+    mark: str
+    """The mark that it gave the log."""
+    removed: "SourceReader"
+    """Reads the events that it removed, and any that it put back in their old positions, while the operation runs.
+
+    Its `source`, `mark` and `end` are those of the log just before the commit.
+    """
+
+
 class SourceReader(ABC):
     """A source's events as they stood when the reader was opened. Later commits do not show.
 
@@ -93,12 +105,17 @@ class SourceReader(ABC):
     tie_breaker: str | None = None
     """A column of times that orders events with equal times before their positions do, if the origin needs one."""
 
-    def new_since(self, mark: str, position: int) -> Range | None:
+    def new_since(self, mark: str, position: int, corrections: Sequence[Correction] = ()) -> Range | None:
         """Returns the events that have come since an earlier reader had this `mark`, and this position as its `end`.
 
-        Returns None if the source may have changed in other ways too. What was made from it must then be made again.
+        Returns None if the source may have changed in other ways than by those and by the `corrections`, which are
+        given oldest first. What was made from it must then be made again.
         """
-        return Range(position=position) if self.grew_from(mark) else None
+        reader = self
+        for correction in reversed(corrections):
+            if not reader.grew_from(mark) and reader.grew_from(correction.mark):
+                reader = correction.removed
+        return Range(position=position) if reader.grew_from(mark) else None
 
     @abstractmethod
     def grew_from(self, mark: str) -> bool:
