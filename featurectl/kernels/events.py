@@ -32,6 +32,11 @@ class Bucket:
     times: Ints
     columns: dict[str, pa.Array]
 
+    def only(self, events: Ints) -> "Bucket":
+        """Returns the same keys with only these events, whose indexes ascend. A key may be left with none."""
+        columns = {name: column.take(events) for name, column in self.columns.items()}
+        return Bucket(self.keys, np.searchsorted(events, self.bounds), self.times[events], columns)
+
 
 class Inputs(NamedTuple):
     """What a kernel reads of a bucket's events for one aggregate."""

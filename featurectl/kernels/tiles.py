@@ -12,6 +12,7 @@ from featurectl.compiler.types import INT_MIN
 from featurectl.kernels.columns import NO_HEAP, Bytes, Ints
 from featurectl.kernels.events import KNOWN, SKIP, Bucket, inputs_of
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.lifetimes import UNTIL, current
 from featurectl.kernels.tables.entries import entries_of
 from featurectl.kernels.tables.stored import fill_tables
 
@@ -27,7 +28,7 @@ class Tiles:
     count: Ints
     """`count[series, row]` is how many they are."""
     newest: Ints
-    """The time of each row's newest event."""
+    """The time of each row's newest event. For a keyed source, the latest time or change that has affected it."""
     heap: Bytes
     """The strings, vectors and tables that slots refer to."""
 
@@ -46,8 +47,16 @@ class _Cut(NamedTuple):
 
 
 def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
-    """Returns a row for each key of the bucket, without the tiles that no lookup can reach any more."""
-    cuts = [_cut(series, bucket, clock) for series in layout.series]
+    """Returns a row for each key of the bucket, without the tiles that no lookup can reach any more.
+
+    If the events are versions, only the current ones count, and the tiles have revision 0.
+    """
+    has_versions = UNTIL in bucket.columns
+    if has_versions:
+        bucket, newest = current(bucket)
+    else:
+        newest = bucket.times[bucket.bounds[1:] - 1]
+    cuts = [_cut(series, bucket, newest, clock) for series in layout.series]
     sizes = [len(cut.starts) * series.width for series, cut in zip(layout.series, cuts, strict=True)]
     slots = np.empty(sum(sizes), np.int64)
     first = []
@@ -57,7 +66,7 @@ def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
         tiles = slots[base : base + size]
         tiles[START :: series.width] = cut.starts
         tiles[EVENTS :: series.width] = np.bincount(cut.tiles)
-        tiles[series.revision_slot :: series.width] = tiles[EVENTS :: series.width]
+        tiles[series.revision_slot :: series.width] = 0 if has_versions else tiles[EVENTS :: series.width]
         for part in series.parts:
             heap_start = sum(map(len, heaps))
             heaps.append(_fill_part(part, bucket, cut, tiles, series.width, heap_start))
@@ -65,18 +74,17 @@ def build_tiles(layout: Layout, bucket: Bucket, clock: int) -> Tiles:
         first.append(base + tiles_before * series.width)
         base += size
     counts = np.array([cut.counts for cut in cuts])
-    newest = bucket.times[bucket.bounds[1:] - 1]
     return Tiles(slots, np.array(first), counts, newest, np.concatenate(heaps))
 
 
-def _cut(series: Series, bucket: Bucket, clock: int) -> _Cut:
+def _cut(series: Series, bucket: Bucket, newest: Ints, clock: int) -> _Cut:
     events = np.empty(len(bucket.times), np.int64)
     tiles = np.empty_like(events)
     starts = np.empty_like(events)
     counts = np.empty(len(bucket.keys), np.int64)
     length = series.window.length if series.window else 0
     step = series.window.step if series.window else 0
-    kept = _cut_kernel()(bucket.times, bucket.bounds, length, step, clock, events, tiles, starts, counts)
+    kept = _cut_kernel()(bucket.times, bucket.bounds, newest, length, step, clock, events, tiles, starts, counts)
     return _Cut(events[:kept], tiles[:kept], starts[: counts.sum()], counts)
 
 
@@ -106,18 +114,18 @@ def oldest_live(newest: int, clock: int, length: int, step: int) -> int:
 @cache
 def _cut_kernel() -> Kernel:
     def cut(
-        times: Ints, bounds: Ints, length: int, step: int, clock: int,
+        times: Ints, bounds: Ints, newest: Ints, length: int, step: int, clock: int,
         events: Ints, tiles: Ints, starts: Ints, counts: Ints,
     ) -> int:  # fmt: skip
         """Fills the four arrays of a `_Cut` from a bucket's `times` and `bounds`. Returns how many events it kept.
 
-        Every key must have an event. A step of 0 puts all of a key's events into one tile.
+        `newest` is that of `Tiles`. A step of 0 puts all of a key's events into one tile.
         """
         kept = 0
         tile = -1
         for key in range(len(counts)):
             end = bounds[key + 1]
-            oldest = oldest_live(times[end - 1], clock, length, step)
+            oldest = oldest_live(newest[key], clock, length, step)
             first = end
             while first > bounds[key] and times[first - 1] >= oldest:
                 first -= 1
@@ -134,7 +142,7 @@ def _cut_kernel() -> Kernel:
             counts[key] = tile - tile_before
         return kept
 
-    return compile_kernel(cut, "int[] int[] int int int int[]! int[]! int[]! int[]!", oldest_live)
+    return compile_kernel(cut, "int[] int[] int[] int int int int[]! int[]! int[]! int[]!", oldest_live)
 
 
 @cache

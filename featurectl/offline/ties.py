@@ -1,6 +1,7 @@
 """Orders the events that share a key and a time, for the aggregates that depend on order, such as `last`.
 
-They go by their positions, unless their reader has a `tie_breaker` column, which then decides first.
+They go by their positions, unless their reader has a `tie_breaker` column, which then decides first. Among versions,
+that is when they changed.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ import pyarrow as pa
 
 from featurectl.compiler import times
 from featurectl.compiler.aggregates import AGGREGATES
-from featurectl.compiler.plan import Feature
+from featurectl.compiler.plan import CHANGED, Feature
 from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.reader import Range, SourceReader
 from featurectl.kernels.columns import Ints, raw_values
+from featurectl.kernels.sorting import sort_groups
 
 
 def depend_on_order(features: Sequence[Feature]) -> list[Feature]:
@@ -23,7 +25,9 @@ def depend_on_order(features: Sequence[Feature]) -> list[Feature]:
 
 def tie_breaker(reader: SourceReader, features: Sequence[Feature]) -> str | None:
     """Returns the column that decides before the position does, if there is one and these features need it."""
-    return reader.tie_breaker if depend_on_order(features) else None
+    if not depend_on_order(features):
+        return None
+    return CHANGED if reader.source.key else reader.tie_breaker
 
 
 def check_order(
@@ -41,8 +45,7 @@ def as_ties(breaker: pa.Array) -> Ints:
     return raw_values(breaker.cast(pa.int64()).fill_null(times.EARLIEST - 1), np.int64)
 
 
-def ranks(ties: Ints, positions: Ints) -> Ints:
-    """Numbers the events in the order of their ties, and then of their positions."""
-    ranked = np.empty(len(ties), np.int64)
-    ranked[np.lexsort((positions, ties))] = np.arange(len(ties))
-    return ranked
+def sort_by_breaker(order: Ints, bounds: Ints, event_times: Ints, ties: Ints, positions: Ints) -> Ints:
+    """Does as `sort_groups` does, by time, then by ties, and then by position."""
+    sort_groups(order, bounds, ties, positions)
+    return sort_groups(order, bounds, event_times, event_times)  # It is stable.

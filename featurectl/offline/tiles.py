@@ -37,7 +37,7 @@ def all_tiles(duck: Duck, reader: SourceReader, view: View, until: int | None, c
         query = f"SELECT DISTINCT {keys} FROM {events}"
         if passes > 1:
             query += f" WHERE hash({keys}) % {passes} = {number}"
-        yield from _tiles(duck, reader, view, duck.fetch(query).columns, within, clock)
+        yield from tiles_of(duck, reader, view, duck.fetch(query).columns, within, clock)
 
 
 def held_range(reader: SourceReader, until: int | None) -> Range:
@@ -72,7 +72,7 @@ def touched_tiles(
             oldest = layout.first_counted(oldest)
         step = max(series.window.step for series in layout.series if series.window)
         since = max(oldest // step * step, EARLIEST)
-    yield from _tiles(duck, reader, view, touched.drop_columns(_OLDEST).columns, Range(since), clock)
+    yield from tiles_of(duck, reader, view, touched.drop_columns(_OLDEST).columns, Range(since), clock)
 
 
 def _key_fields(reader: SourceReader, view: View) -> str:
@@ -88,9 +88,14 @@ def _events_with_keys(duck: Duck, reader: SourceReader, view: View, within: Rang
     return f"(FROM {events} WHERE {reader.none_is_null(key_columns)})"
 
 
-def _tiles(
+def tiles_of(
     duck: Duck, reader: SourceReader, view: View, key_arrays: Sequence[pa.ChunkedArray], within: Range, clock: int
 ) -> Iterator[KeyedTiles]:
+    """Yields a row for each of these keys that has an event `within` the range. No key may be given twice.
+
+    A keyed source's rows are made from the versions that were current at the range's end, and have a time in it. A key
+    that once had such a version, and has none now, gets a row with no tiles.
+    """
     layout = layout_of(view)
     keys = [whole(array) for array in key_arrays]
     key_columns = [key.column for key in view.keys]

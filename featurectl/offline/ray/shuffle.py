@@ -28,9 +28,9 @@ from featurectl.kernels.columns import Bytes, Ints, arrow_type, raw_values, whol
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.sorting import group, number_keys, sort_groups
 from featurectl.kernels.tables.entries import hashes_of
-from featurectl.offline.buckets import gathered
+from featurectl.offline.dealing import gathered
 from featurectl.offline.ray.session import Ref, in_order, resource, start
-from featurectl.offline.ties import as_ties, check_order, depend_on_order, ranks, tie_breaker
+from featurectl.offline.ties import as_ties, check_order, depend_on_order, sort_by_breaker, tie_breaker
 from featurectl.platform.settings import Settings
 
 # A dealt table has the columns `key 0`, `key 1` and so on, then TIME and TIE, and then `value NAME` for each column.
@@ -336,8 +336,9 @@ def sort_together(known: Sequence[pa.Array], *tables: pa.Table) -> tuple[list[pa
         order, bounds = group(labels[first_row : first_row + table.num_rows], len(keys[0]))
         ties = ints(table, TIE)
         if POSITION in table.column_names:
-            ties = ranks(ties, ints(table, POSITION))
-        times = sort_groups(order, bounds, ints(table, TIME), ties)
+            times = sort_by_breaker(order, bounds, ints(table, TIME), ties, ints(table, POSITION))
+        else:
+            times = sort_groups(order, bounds, ints(table, TIME), ties)
         orders.append(Sorted(order, bounds, times))
         first_row += table.num_rows
     return keys, orders

@@ -1,0 +1,89 @@
+"""Numbers the keys that a scan is for, and deals its rows into parts that each fit in memory, by way of a file."""
+
+import math
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from featurectl.eventlog.duck import Duck
+from featurectl.eventlog.reader import SourceReader
+from featurectl.kernels.columns import raw_values, whole
+from featurectl.kernels.sorting import group
+
+KEY = "__key"
+"""The index of a scanned row's key among the `WantedKeys`."""
+# Smaller parts stay in the CPU's cache, and let the caller start sooner.
+_FEWEST_PARTS = 32
+
+
+class WantedKeys:
+    """Some keys, as a table that a scan can be joined with. `keys` has an array for each column, and no key twice."""
+
+    def __init__(self, duck: Duck, reader: SourceReader, columns: Sequence[str], keys: Sequence[pa.Array]) -> None:
+        self.columns = columns
+        named = {f"k{index}": key for index, key in enumerate(keys)}
+        self.table = duck.table("wanted", named | {KEY: np.arange(len(keys[0]), dtype=np.int32)})
+        self.condition = " AND ".join(f"{reader.field(name)} = k{index}" for index, name in enumerate(columns))
+
+
+def labels_in(table: pa.Table, name: str) -> NDArray[np.int32]:
+    """Returns a column of 32-bit ints that has no nulls, such as `KEY`."""
+    return raw_values(whole(table[name]), np.int32)
+
+
+def part_count(chunks: Iterator[pa.Table], most_rows: int, batch_rows: int) -> tuple[Iterator[pa.Table], int]:
+    """Returns the chunks, and how many parts to deal them into so that few have over `batch_rows` rows."""
+    first = list(islice(chunks, 2))
+    count = max(math.ceil(most_rows / batch_rows), _FEWEST_PARTS) if len(first) > 1 else 1
+    return chain(iter(first), chunks), count
+
+
+def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+    """Yields tables of at least `size` rows, and then the rest. DuckDB's batches can be far smaller than was asked."""
+    waiting: list[pa.RecordBatch] = []
+    rows = 0
+    for batch in batches:
+        waiting.append(batch)
+        rows += len(batch)
+        if rows >= size:
+            yield pa.Table.from_batches(waiting)
+            waiting = []
+            rows = 0
+    if rows:
+        yield pa.Table.from_batches(waiting)
+
+
+def dealt(
+    duck: Duck, chunks: Iterator[pa.Table], count: int, part_of: Callable[[pa.Table], NDArray[np.int32]]
+) -> Iterator[pa.Table]:
+    """Yields each part that has rows. `part_of` gives each row of a chunk its part, which is below `count`."""
+    if count == 1:
+        tables = list(chunks)
+        if tables:
+            yield pa.concat_tables(tables)
+        return
+    first = next(chunks, None)
+    if first is None:
+        return
+    path = duck.scratch / f"{uuid.uuid4()}.arrow"
+    batches_of_part: list[list[int]] = [[] for _ in range(count)]
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
+        written = 0
+        for chunk in chain([first], chunks):
+            order, bounds = group(part_of(chunk), count)
+            [by_part] = chunk.take(order).combine_chunks().to_batches()
+            for numbers, (start, stop) in zip(batches_of_part, pairwise(bounds.tolist()), strict=True):
+                if stop > start:
+                    writer.write_batch(by_part.slice(start, stop - start))
+                    numbers.append(written)
+                    written += 1
+    for numbers in filter(None, batches_of_part):
+        # Mapped anew for each part, so that the pages of earlier ones do not stay resident.
+        with pa.memory_map(str(path)) as file, pa.ipc.open_file(file) as stored:
+            table = pa.Table.from_batches(map(stored.get_batch, numbers))
+        yield table
+    path.unlink()
