@@ -24,19 +24,35 @@ def declared_columns(frame: Frame, source: Source) -> dict[str, Raw]:
 
 
 def naming_columns(plan: Plan, source: Source) -> set[str]:
-    """Returns the columns that name an entity or an event. Two spellings of one of their values would be two things."""
-    names = _key_columns(plan, source)
+    """Returns the columns that name an entity, a row or an event. Two spellings of one value would be two things."""
+    names = _key_columns(plan, source) | set(source.key)
     if source.id:
         names.add(source.id)
     return names
+
+
+def needed_columns(source: Source, given: Sequence[Any], only_deletes: bool) -> list[str]:
+    """Returns the declared columns that an input with the `given` names should have.
+
+    Deletes need only their keys and their times. Other versions can do without the `@deleted` column, unless an unknown
+    column may be that one under another name.
+    """
+    declared = [column.name for column in source.columns]
+    if source.deleted and only_deletes:
+        return [*source.key, source.changed if source.changed in given else source.time, source.deleted]
+    if source.deleted and set(given) <= {column.name for column in given_columns(source)}:
+        declared.remove(source.deleted)
+    return declared
 
 
 def _key_columns(plan: Plan, source: Source) -> set[str]:
     return {key.column for view in plan.views_fed_by(source.name) for key in view.keys}
 
 
-def absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str) -> list[str]:
-    """Returns a warning for each declared column that is not among the `given` names. `what` names the input.
+def absent_columns(
+    plan: Plan, source: Source, given: Sequence[Any], what: str, only_deletes: bool = False
+) -> list[str]:
+    """Returns a warning for each needed column that is not among the `given` names. `what` names the input.
 
     Raises an InputError instead if that looks like a slip: the input has a column very like it, or has no key at all
     but an unknown column.
@@ -44,7 +60,7 @@ def absent_columns(plan: Plan, source: Source, given: Sequence[Any], what: str) 
     if not given:
         return []
     declared = [column.name for column in source.columns]
-    absent = [name for name in declared if name not in given]
+    absent = [name for name in needed_columns(source, given, only_deletes) if name not in given]
     undeclared = [str(name) for name in given if name not in declared]
     keys = _key_columns(plan, source)
     has_no_key = keys <= set(absent)

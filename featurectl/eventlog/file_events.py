@@ -2,25 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Plan, Source
-from featurectl.eventlog.declared import absent_columns, declared_columns, naming_columns
+from featurectl.compiler.plan import DELETED, Plan, Source
+from featurectl.eventlog.declared import absent_columns, declared_columns, naming_columns, needed_columns
 from featurectl.eventlog.log import Log
-from featurectl.eventlog.validation import validate
+from featurectl.eventlog.validation import NO_KEY, validate_typed
 from featurectl.formats.convert import Problem, Raw
 from featurectl.formats.fields import flattened, given_columns
 from featurectl.formats.readers.base import BadRow, Batch, Reader
 from featurectl.formats.readers.style import Style
 from featurectl.formats.spelling import Spelling
 from featurectl.formats.spelling.conventions import Settled
-from featurectl.kernels.columns import TIME
+from featurectl.kernels.columns import TIME, whole
 from featurectl.platform.errors import InputError, suggest_renaming
+
+_NO_TIMES = "; if the file has no times, give one with `--time`"
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,32 @@ class FileOptions:
     """The flags of `ingest`."""
 
     time: int | None = None
-    """The time of every event, for a file that has no time column."""
+    """The time of every event, for a file that has no time column. It is also the time of a snapshot."""
     skip_bad_rows: bool = False
     nulls: tuple[str, ...] = ()
     """Text that is null in any column."""
     style: Style = field(default_factory=Style)
     allow_repeats: bool = False
     """Whether rows with no `@id` that equal earlier events are meant to count again."""
+    snapshot: bool = False
+    """Whether the files are a keyed source's whole table at `time`."""
+
+    @property
+    def snapshot_at(self) -> int | None:
+        """The time at which the files are the whole table, or None if they are no snapshot."""
+        return self.time if self.snapshot else None
+
+    def check(self, source: Source) -> None:
+        """Raises an InputError if these flags do not suit the source."""
+        if self.snapshot and not source.key:
+            hint = "mark the column that says which row is which, as in `order_id: int @key`; or leave out `--snapshot`"
+            raise InputError(f"`--snapshot` needs a `@key` column, and source `{source.name}` has none", hint)
+        if self.snapshot and self.time is None:
+            hint = "say when the files were the whole table, as in `--time 2024-01-31T12:00:00Z`"
+            raise InputError("`--snapshot` needs `--time`", hint)
+        if self.snapshot_at is not None and self.snapshot_at > times.now() + times.MAX_AHEAD:
+            message = f"the snapshot's time, {times.format_time(self.snapshot_at)}, is in the future"
+            raise InputError(message, "give the time at which it was taken. One without a zone is read as UTC")
 
     def flags(self) -> str:
         """Returns a hash of the flags that say how values are read, or "" if none is given. Logs store it."""
@@ -45,10 +67,20 @@ class FileOptions:
         return hashlib.sha256(json.dumps(given, default=str, sort_keys=True).encode()).hexdigest()[:8]
 
 
+class _Validated(NamedTuple):
+    batch: Batch
+    events: pa.Table
+    """The good rows."""
+    problems: dict[int, Problem]
+    typed: Mapping[str, pa.Array]
+    """The values of all rows, with null for those that could not be read."""
+
+
 class FileEvents:
     """One file, or one part of a folder, that can be read as events any number of times."""
 
     def __init__(self, reader: Reader, plan: Plan, source: Source, options: FileOptions) -> None:
+        options.check(source)
         self.reader = reader
         self._plan = plan
         self._source = source
@@ -61,6 +93,10 @@ class FileEvents:
         self.columns: dict[str, None] = {}
         """The columns that it has given so far, in order."""
         self.warnings: list[str] = []
+        self.spared: list[pa.Table] = []
+        """The keys of a snapshot's rows that were set aside as bad, and must not be deleted for it."""
+        self._only_deletes = bool(source.deleted)
+        """Whether all of its good rows so far are deletes, which need only some of the columns."""
         self._folder: list[FileEvents] = []
         """All the parts of its folder, if there are several."""
         self._settled = Settled()
@@ -92,21 +128,29 @@ class FileEvents:
     def _digest(self, with_partition: bool) -> str:
         digest = self.reader.digest(with_partition=with_partition)
         digest.update(f"{self._options.time}{self.reader.part(self._required)}".encode())
+        if self._options.snapshot:
+            digest.update(b"snapshot")
         return digest.hexdigest()[:32]
 
     def absent(self) -> frozenset[str]:
         """Returns the declared columns that it has not given, once it has been read."""
+        if self._only_deletes:
+            return frozenset()
         return frozenset(column.name for column in self._source.columns) - {*self.columns, self._source.time}
 
     def tables(self, set_aside: Callable[[list[BadRow]], None]) -> Iterator[pa.Table]:
         """Yields its good events. With `skip_bad_rows`, `set_aside` is given the others. Without, one is an error."""
         first_bad = None
         good_rows = 0
-        for batch, table, problems in self._validated():
+        for batch, table, problems, typed in self._validated():
+            self._only_deletes = self._only_deletes and not whole(table[DELETED]).false_count
             bad_rows = batch.locate(problems)
             if bad_rows:
+                self._require_time(problems)
                 if not self._options.skip_bad_rows:
                     self._refuse(bad_rows[0])
+                if self._options.snapshot:
+                    self._spare(batch, typed, problems)
                 set_aside(bad_rows)
                 if first_bad is None:
                     first_bad = bad_rows[0]
@@ -118,6 +162,32 @@ class FileEvents:
         self.warnings = list(self.reader.warnings)
         if self.columns:
             self.warnings += self._absent_columns()
+        elif self._options.snapshot:  # An export that has failed leaves such a file.
+            hint = "to delete every row, give a file that has only a header. Nothing was ingested"
+            raise InputError(f"{self.reader.path} has no rows and no columns, so it is not taken for a snapshot", hint)
+
+    def _require_time(self, problems: dict[int, Problem]) -> None:
+        """Refuses a header with no time column, once a row has turned out to need one."""
+        time = self._source.time
+        is_lacking = bool(self.reader.header) and time not in self.reader.header
+        if is_lacking and any(problem.column == time and problem.value is None for problem in problems.values()):
+            raise self.refusal_for(time, _NO_TIMES)
+
+    def _spare(self, batch: Batch, typed: Mapping[str, pa.Array], problems: dict[int, Problem]) -> None:
+        """Notes the keys of a snapshot's bad rows. It refuses one whose key cannot be read, as that may be any row."""
+        key = self._source.key
+        of_rows = {row: problem for row, problem in problems.items() if problem.reason != NO_KEY}
+        unreadable = {
+            row: problem
+            for row, problem in of_rows.items()
+            if problem.column in key or not all(typed[name][row].is_valid for name in key)
+        }
+        unknown = batch.locate(unreadable)
+        if unknown:
+            hint = "correct it: without its `@key`, a snapshot cannot tell which rows are gone. Nothing was ingested"
+            raise InputError(str(unknown[0]), hint)
+        rows = np.fromiter(of_rows, np.int64)
+        self.spared.append(pa.table({name: typed[name].take(rows) for name in key}))
 
     def _refuse(self, row: BadRow) -> None:
         if self._options.time is None and self._source.time not in self.columns:
@@ -129,7 +199,9 @@ class FileEvents:
         """Returns the declared columns that its header lacks, once it is being read. They are read as null."""
         if not self.reader.header:
             return []
-        return [name for name in self._required if name not in self.reader.header]
+        header = self.reader.header
+        needed = needed_columns(self._source, header, self._only_deletes and self._source.deleted in header)
+        return [name for name in self._required if name in needed and name not in header]
 
     def refusal_for(self, lacking: str, advice: str = "") -> InputError:
         """Returns the error for a column that the file must have and does not."""
@@ -140,7 +212,7 @@ class FileEvents:
         """Reads the file again, and yields each fault's row. Faults come in order, by index among the good events."""
         fault = next(faults, None)
         events_before = 0
-        for batch, table, problems in self._validated():
+        for batch, table, problems, _ in self._validated():
             good_rows = np.delete(np.arange(batch.frame.rows), list(problems))
             found = {}
             while fault is not None:
@@ -157,13 +229,13 @@ class FileEvents:
                 return
             events_before += table.num_rows
 
-    def _validated(self) -> Iterator[tuple[Batch, pa.Table, dict[int, Problem]]]:
-        """Yields each batch with its good events, and the problems of its other rows."""
+    def _validated(self) -> Iterator[_Validated]:
         keys = naming_columns(self._plan, self._source)
         spelling = Spelling(self.reader, self._source.columns, self._folders_batches, keys=keys, settled=self._settled)
         for batch, raw in self._batches():
-            table, problems = validate(self._source, raw, times.now(), spelling.convert)
-            yield batch, table, problems
+            typed, problems = spelling.convert(raw, self._source.columns)
+            table, problems = validate_typed(self._source, typed, problems, raw, times.now())
+            yield _Validated(batch, table, problems, typed)
 
     def _folders_batches(self) -> Iterator[tuple[Batch, dict[str, Raw]]]:
         """Yields its batches, then the other parts', since a folder has one decimal mark and one order of dates."""
@@ -179,22 +251,22 @@ class FileEvents:
             frame = flattened(batch.frame, source)
             self.columns |= dict.fromkeys(frame.names)
             raw = declared_columns(frame, source)
-            if self._options.time is not None:
-                if source.time in frame.names:
-                    raise InputError(f"{self.reader.path} has its own times, in `{source.time}`", "leave out `--time`")
+            if self._options.time is not None and source.time not in self.columns:
                 raw[source.time] = pa.repeat(pa.scalar(self._options.time, TIME), batch.frame.rows)
+            elif self._options.time is not None and not self._options.snapshot:
+                raise InputError(f"{self.reader.path} has its own times, in `{source.time}`", "leave out `--time`")
             yield batch, raw
 
     def _read(self) -> Iterator[Batch]:
         """Yields the reader's batches, and refuses a header with a misnamed column.
 
-        Only the time is required here. Whether the file may lack another column depends on the files beside it.
+        Only one column is required here. Whether the file may lack another column depends on the files beside it.
         """
         time = self._source.time
-        hints = {time: "; if the file has no times, give one with `--time`"}
         self.reader.part(self._required)  # A workbook's sheet is chosen by all the columns.
-        required = [time] if time in self._required else []
-        for batch in self.reader.batches(self._wanted, required, hints):
+        first = self._source.key[0] if self._source.deleted else time  # Deletes may come without their times.
+        required = [first] if first in self._required else []
+        for batch in self.reader.batches(self._wanted, required, {time: _NO_TIMES}):
             lacking = self.lacking()
             if lacking:
                 try:
@@ -205,6 +277,10 @@ class FileEvents:
 
     def _absent_columns(self) -> list[str]:
         given = list(self.columns)
+        what = str(self.reader.path)
+        if self._options.snapshot:  # It has `--time` in any case, which must not hide a misnamed time column.
+            absent_columns(self._plan, self._source, self.reader.header or given, what)
         if self._options.time is not None:
             given.append(self._source.time)
-        return absent_columns(self._plan, self._source, given, str(self.reader.path))
+        only_deletes = self._only_deletes and self._source.deleted in given
+        return absent_columns(self._plan, self._source, given, what, only_deletes)

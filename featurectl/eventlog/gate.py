@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featurectl.compiler import times
 from featurectl.compiler.types import INT, TIMESTAMP
-from featurectl.eventlog import duplicates
+from featurectl.eventlog import duplicates, snapshots
 from featurectl.eventlog.duck import Duck, rows_per_batch
 from featurectl.eventlog.duplicates import Conflicts
 from featurectl.eventlog.log import Log
@@ -24,8 +24,8 @@ from featurectl.platform.errors import InputError
 __all__ = ["CONFLICT_REMEDY", "Conflicts", "admit", "stage", "stamp", "validate"]
 
 CONFLICT_REMEDY = (
-    "an event cannot be changed once it is logged. If they are two events, give each an id of its own. "
-    "If the new values are the right ones, give the source a new name, and load its events again"
+    "if they are two events, give each an id of its own. If the earlier one is wrong, take it back with "
+    "`featurectl revert` or `ingest --replace`. If they are versions of one row, mark that column `@key`, not `@id`"
 )
 
 
@@ -42,13 +42,24 @@ def admit(
     on_conflicts: Callable[[Conflicts], None] = _refuse,
     receipt: str | None = None,
     cursor: str | None = None,
+    snapshot_at: int | None = None,
+    spared: Sequence[pa.Table] = (),
 ) -> int:
     """Commits the staged events that have no earlier twin, with their files' `digests`, and returns how many that is.
 
     If any differ from their twins, `on_conflicts` is called first. Unless it raises, they are left out. A `cursor` is
     committed with the events, even if there are none.
+
+    With `snapshot_at`, the staged events are the whole table at that time, and `snapshots` says what they add. The rows
+    whose keys are `spared` are not deleted. A snapshot with a `cursor` is its origin's latest word on every row.
     """
     staged = [file for file in staged if file.rows]
+    if snapshot_at is not None:
+        snapshot = snapshots.Snapshot(snapshot_at, cursor is not None, None, spared)
+        added = snapshots.difference(duck, log, staged, snapshot)
+        if added:
+            stamped = _stamped(duck, log, added.events, receipt)
+            return log.append(stamped, log.end + added.next_number, digests, cursor=cursor)
     if not staged:
         return log.append([], log.end, digests, cursor=cursor)
     events, conflicts = duplicates.drop_from_staged(duck, log, staged)

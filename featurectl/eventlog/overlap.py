@@ -71,6 +71,8 @@ def find(duck: Duck, log: Log, data_sets: Sequence[Sequence[Staged]]) -> Overlap
 
     Each data set is compared with the log and the sets before it, and each of its parts with the parts before it.
     """
+    if log.source.key:  # A version that comes again replaces itself.
+        return None
     for suspect in _suspects(duck, log, data_sets, with_log=True):
         if suspect.repeats_another_data_set():
             return Overlap(suspect.equal, suspect.example)

@@ -8,16 +8,17 @@ import pyarrow as pa
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, Source
+from featurectl.compiler.types import BOOL
 from featurectl.eventlog import gate, receipts
 from featurectl.eventlog.catalog import Logs
-from featurectl.eventlog.declared import absent_columns, declared_columns
+from featurectl.eventlog.declared import absent_columns, declared_columns, needed_columns
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.ingests import Ingested
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.reader import Range
-from featurectl.formats.convert import Problem
+from featurectl.formats.convert import Problem, convert
 from featurectl.formats.fields import flattened, given_columns
-from featurectl.formats.frames import frame_of
+from featurectl.formats.frames import Frame, frame_of
 from featurectl.platform.errors import InputError
 from featurectl.platform.workspace import Workspace
 
@@ -36,19 +37,28 @@ def checked(plan: Plan, source: Source, events: Any, token: str | None = None) -
     """Validates events in any kind of frame. One bad event refuses them all."""
     what = f"the push to `{source.name}`"
     frame = flattened(frame_of(events, what, given_columns(source)), source)
-    # Records may leave a column out, but a table must have all that are not nested.
+    only_deletes = _are_all_deletes(frame, source, what)
+    # Records may leave a column out, but a table must have all that are needed and are not nested.
     if not frame.is_sparse and not isinstance(events, Mapping):
         nested = dict(source.paths)
+        needed = needed_columns(source, frame.names, only_deletes)
         for column in source.columns:
-            if column.name not in nested:
+            if column.name not in nested and (column.name in needed or column.name in frame.names):
                 frame.require(column.name, what)
-    warnings = absent_columns(plan, source, frame.names, what)
+    warnings = absent_columns(plan, source, frame.names, what, only_deletes)
     table, problems = gate.validate(source, declared_columns(frame, source), times.now())
     if problems:
         row = min(problems)
         raise refused(source, row, problems[row])
     receipt = None if token is None else receipts.receipt_of(token, table)
     return Push(source, table, receipt, warnings)
+
+
+def _are_all_deletes(frame: Frame, source: Source, what: str) -> bool:
+    if not source.deleted or source.deleted not in frame.names:
+        return False
+    deleted, _ = convert(source.deleted, frame.require(source.deleted, what), BOOL)
+    return bool(deleted.true_count == len(deleted))
 
 
 def refused(source: Source, row: int, problem: Problem, remedy: str = "correct the event and push again") -> InputError:

@@ -3,11 +3,13 @@
 A field's doc is its declared type, which unlike Iceberg's own has a vector's size.
 """
 
+import json
+
 from pyiceberg import types as iceberg
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 
-from featurectl.compiler.plan import Column, Source
+from featurectl.compiler.plan import CHANGED, Column, Source
 from featurectl.compiler.types import FLOAT, INT, TIMESTAMP, Type
 from featurectl.eventlog.log import GIVEN_SINCE, Log, float_field
 from featurectl.eventlog.reader import ARRIVED, POSITION, Range
@@ -15,6 +17,11 @@ from featurectl.eventlog.reader import ARRIVED, POSITION, Range
 TIME_ROLE = "featurectl.time"
 _ID_ROLE = "featurectl.id"
 _ARRIVED_ROLE = "featurectl.arrived"
+_KEY_ROLE = "featurectl.key"
+_CHANGED_ROLE = "featurectl.changed"
+_DELETED_ROLE = "featurectl.deleted"
+# With these bounds, the search for versions that are later than a new one passes over nearly every file.
+_BOUNDED = {f"write.metadata.metrics.column.{CHANGED}": "full"}
 _TYPES: dict[str, iceberg.IcebergType] = {
     "bool": iceberg.BooleanType(),
     "int": iceberg.LongType(),
@@ -36,8 +43,20 @@ def schema_of(source: Source) -> Schema:
 
 
 def roles_of(source: Source) -> dict[str, str]:
-    """Returns the table properties that name the source's `@time`, `@id` and `@arrived` columns."""
-    return {TIME_ROLE: source.time, _ID_ROLE: source.id or "", _ARRIVED_ROLE: source.arrived or ""}
+    """Returns the table properties that follow from the roles of the source's columns, such as `@time`."""
+    return _role_names(source) | (_BOUNDED if source.key else {})
+
+
+def _role_names(source: Source) -> dict[str, str]:
+    """Returns the table properties that name the column of each role. A key of several columns is a JSON list."""
+    return {
+        TIME_ROLE: source.time,
+        _ID_ROLE: source.id or "",
+        _ARRIVED_ROLE: source.arrived or "",
+        _KEY_ROLE: json.dumps(source.key, ensure_ascii=False) if len(source.key) > 1 else "".join(source.key),
+        _CHANGED_ROLE: source.changed or "",
+        _DELETED_ROLE: source.deleted or "",
+    }
 
 
 def conflict(table: Table, source: Source) -> str | None:
@@ -45,9 +64,9 @@ def conflict(table: Table, source: Source) -> str | None:
     if table.current_snapshot() is None:
         return None
     for role, name in _changed_roles(table, source).items():
-        if role != _ARRIVED_ROLE:  # A scan reads each event's arrival by today's declaration.
+        was = table.properties.get(role, "")
+        if _misreads(table, source, role, (was, name)):
             annotation = role.removeprefix("featurectl.")
-            was = table.properties[role]
             return f"its @{annotation} column cannot change from {was or 'none'} to {name or 'none'}"
     fields = _fields_by_name(table)
     for column in source.columns:
@@ -60,6 +79,17 @@ def conflict(table: Table, source: Source) -> str | None:
     return None
 
 
+def _misreads(table: Table, source: Source, role: str, names: tuple[str, str]) -> bool:
+    """Returns whether a role's move between two columns would change what the table's events mean."""
+    if role == _ARRIVED_ROLE:  # A scan reads each event's arrival by today's declaration.
+        return False
+    if role == _DELETED_ROLE:
+        fields = _fields_by_name(table)
+        return any(_is_written(table, source, fields[name]) for name in names if name in fields)
+    # A table whose events have all been taken back is still partitioned by its time column.
+    return role == TIME_ROLE or Log(table, source).events > 0
+
+
 def adapt(table: Table, source: Source) -> None:
     """Brings a table with no `conflict`, and the same time column, in line with the declaration, in one commit."""
     fields = _fields_by_name(table)
@@ -70,7 +100,7 @@ def adapt(table: Table, source: Source) -> None:
     end = Log(table, source).end
     gained = {GIVEN_SINCE + column.name: str(end) for column in source.columns if column.name not in fields}
     with table.transaction() as transaction:
-        transaction.set_properties(roles | gained)
+        transaction.set_properties(roles_of(source) | gained)
         with transaction.update_schema() as update:
             for column in columns:
                 if column.name in fields:
@@ -87,7 +117,7 @@ def _widens(field: iceberg.NestedField, column: Column) -> bool:
 
 
 def _changed_roles(table: Table, source: Source) -> dict[str, str]:
-    return {role: name for role, name in roles_of(source).items() if table.properties[role] != name}
+    return {role: name for role, name in _role_names(source).items() if table.properties.get(role, "") != name}
 
 
 def _changed_columns(fields: dict[str, iceberg.NestedField], source: Source) -> list[Column]:

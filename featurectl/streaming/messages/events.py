@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import CHANGED, DELETED, Source
 from featurectl.compiler.types import TIMESTAMP, Type
 from featurectl.eventlog import receipts
 from featurectl.eventlog.log import RECEIPT
@@ -36,14 +36,19 @@ def as_text(events: pa.Table) -> tuple[pa.Array, dict[int, Problem]]:
     return rows, dict.fromkeys(large.tolist(), problem)
 
 
+def ordering_column(source: Source) -> str:
+    """Returns the column whose ties are broken by place in the log."""
+    return CHANGED if source.key else source.time
+
+
 def log_messages(
     rows: pa.Array, times: pa.Array, partitions: int, now: int, load: str, receipt: str | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yields the messages of the log's topic for these events, which `as_text` has written.
 
-    Events with the same time go to the same partition. Order matters only among such events, so Flink and the
-    archiver, each going by offsets, break ties the same way. `load` is that of the log in which their duplicates were
-    looked for.
+    Events with the same value in `times`, which is their `ordering_column`, go to the same partition. Their place in
+    the log matters only among such events, so Flink and the archiver, each going by offsets, break ties the same way.
+    `load` is that of the log in which their duplicates were looked for.
     """
     chosen = (raw_values(times, np.uint64) * _MIXER >> np.uint64(32)) % np.uint64(partitions)
     headers = {"format": FORMAT, "entered": str(now), "load": load}
@@ -58,11 +63,13 @@ def read_log(source: Source, messages: Sequence[Any]) -> tuple[pa.Table, pa.Arra
     """Returns the messages' events in order, when each passed the gate, and the loads that they were checked under."""
     headers = [_headers(message) for message in messages]
     lines = [jsontext.lines_of(message.value()) for message in messages]
-    written = pa.schema({column.name: _written_type(column.type) for column in source.columns})
+    written = pa.schema({column.name: _written_type(column.type) for column in source.logged_columns})
     table = jsontext.read_lines(lines, written)
-    events = pa.table(
-        {column.name: whole(table[column.name]).cast(arrow_type(column.type)) for column in source.columns}
-    )
+    columns = {column.name: whole(table[column.name]).cast(arrow_type(column.type)) for column in source.logged_columns}
+    if source.key:  # A message may be from just before the source, whose log was still empty, gained its `@key`.
+        columns[CHANGED] = pc.coalesce(columns[CHANGED], columns[source.time])
+        columns[DELETED] = columns[DELETED].fill_null(False)
+    events = pa.table(columns)
     # For each event, this is the index of its message.
     owners = np.repeat(np.arange(len(messages)), [count_events(message) for message in messages])
     entered = np.array([int(header["entered"]) for header in headers])[owners]

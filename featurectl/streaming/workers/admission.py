@@ -92,7 +92,7 @@ class Admission:
 
         firsts, conflicts = duplicates.firsts(table)
         problems |= {int(rows[index]): problem for index, problem in conflicts.items()}
-        stamps = whole(table[self._source.time]).filter(firsts)
+        stamps = whole(table[events.ordering_column(self._source)]).filter(firsts)
         self.admitted += len(stamps)
         messages = events.log_messages(texts.filter(firsts), stamps, self._partitions, now, duplicates.load, receipt)
         return [message | {"topic": self._names.log} for message in messages], problems
