@@ -162,7 +162,7 @@ def _arrived_before(source: Source, events: pa.Table, horizon: int) -> pa.Table:
 def _checked(source: Source, events: Sequence[Record]) -> pa.Table:
     """Returns a test's events as a table, or raises a Fault that points at the first bad value.
 
-    An event that leaves out its `@arrived` column arrived at its own time, and a version no earlier than it took effect.
+    An event that leaves out its `@arrived` column arrived at its own time, or when it took effect if that is later.
     """
     raw = {}
     for column in source.columns:
