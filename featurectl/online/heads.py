@@ -7,12 +7,13 @@ has lost its data. The rows that `materialize --until` holds at an instant are a
 A failover, or a restart from a snapshot, takes a head back together with its rows. So once every store has switched,
 `push`, `materialize` and `apply` note the generation's *floor* in the registry: the position in the log that it has
 reached. The generation that it replaces gets a floor that it never reached. A head that is below its floor has gone
-back, and lookups of that view, `/ready` and `status` fail until the next `push` or `materialize`. Lookups read the
-floors along with the plan, and a replica checks them whenever it reads its change feed.
+back, and lookups of that view, `/ready` and `status` fail until the view has been brought up to the log again, which
+the first lookup or `/ready` to notice sets going. Lookups read the floors along with the plan, and a replica checks
+them whenever it reads its change feed.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 
 from featurectl.compiler import times
@@ -41,6 +42,8 @@ class Generation:
     """If this is set, the rows are held, and have only the events before this time."""
     format: int = FORMAT
     """The version of the oldest rows that it may have. Rows that have changed since it was built are of the newest."""
+    step: str = field(default="", compare=False)
+    """A token that changes with each step of a catch-up that is too large for one write, to fence off other writers."""
 
     @property
     def has_old_rows(self) -> bool:
@@ -71,12 +74,18 @@ class GoneBackError(StoreError):
     """A store has lost writes that it had acknowledged, so its rows would give old values."""
 
 
+class NoRowsError(StoreError):
+    """A store has no live rows of a view: it is new, or has lost its data."""
+
+
 def dump_head(generation: Generation | None) -> bytes:
     """Returns the record of a head that names this generation. For None it is empty, which deletes the head."""
     if generation is None:
         return b""
     fields = asdict(generation)
     version = fields.pop("format")
+    if not generation.step:
+        del fields["step"]
     return dump_record(fields, version)
 
 
@@ -106,13 +115,13 @@ def generation_for(view: View, named: Sequence[Generation | None], at: int | Non
 def require_live(view: View, generation: Generation | None, store: OnlineStore) -> Generation:
     """Takes what a view's live head names, and returns it unless it cannot answer for now."""
     if generation is None:
-        raise StoreError(
+        raise NoRowsError(
             f"the online store {store.name} does not have the rows of view `{view.name}`: "
             "it is new, or has lost its data",
             "run `featurectl materialize` to build them from the log",
         )
     if generation.until is not None:  # An earlier version of featurectl put held rows under the live head.
-        raise StoreError(
+        raise NoRowsError(
             f"the online store {store.name} has only rows of view `{view.name}` "
             f"that lack the events from {times.format_time(generation.until)} on",
             "run `featurectl materialize` to bring them up to the log",

@@ -36,7 +36,7 @@ def damaged(view: str, keys: Sequence[Key] = ()) -> DamagedRowError:
     """Returns the error for these entities' rows of a view, which cannot be read."""
     return DamagedRowError(
         f"a row of view `{view}` in the online store is damaged, or in a newer format",
-        "run `featurectl materialize --rebuild` to write the rows again from the log",
+        "run `featurectl materialize` to write it again from the log",
         view,
         keys,
     )
