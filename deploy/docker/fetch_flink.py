@@ -1,8 +1,6 @@
 """Fills the cache with all that submitting a Flink job takes, so that a container needs no Maven and no network."""
 
-from pathlib import Path
-
 from featurectl.devstack import toolchain
-from featurectl.streaming import flink
+from featurectl.streaming.flink import java
 
-toolchain.compiled_jar(Path(flink.__file__).with_name("Functions.java"), toolchain.flink(print))
+toolchain.compiled_jar(java.SOURCES, toolchain.flink(print))

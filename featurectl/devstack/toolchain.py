@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,20 +70,25 @@ def flink_needs() -> list[str]:
 
 def kafka_classpath(say: Say) -> str:
     """Returns the broker's class path, and fetches its jars if they are not in the cache."""
+    return maven_classpath(f"Kafka {KAFKA}", _KAFKA_FOLDER, _BROKER_NEEDS, say)
+
+
+def maven_classpath(what: str, folder_name: str, artifacts: Iterable[tuple[str, str, str]], say: Say) -> str:
+    """Returns the class path of some Maven artifacts and all that they need, which are fetched once into the cache."""
 
     def fetch(folder: Path) -> None:
-        say(f"fetching Kafka {KAFKA} into {folder}")
+        say(f"fetching {what} into {folder}")
         listed = "".join(
             f"<dependency><groupId>{group}</groupId><artifactId>{name}</artifactId><version>{version}</version></dependency>"
-            for group, name, version in _BROKER_NEEDS
+            for group, name, version in artifacts
         )
         (folder / "pom.xml").write_text(
-            "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>kafka</artifactId>"
+            "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>needs</artifactId>"
             f"<version>1</version><dependencies>{listed}</dependencies></project>"
         )
-        run("fetching Kafka", "mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=lib", cwd=folder)
+        run(f"fetching {what}", "mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=lib", cwd=folder)
 
-    return f"{_cached(_KAFKA_FOLDER, fetch)}/lib/*"
+    return f"{_cached(folder_name, fetch)}/lib/*"
 
 
 def flink(say: Say) -> Flink:
@@ -101,16 +106,17 @@ def flink(say: Say) -> Flink:
     return Flink(folder / "env/bin/python", next(folder.glob("env/lib/*/*/pyflink")), next(folder.glob("*.jar")))
 
 
-def compiled_jar(source: Path, against: Flink) -> Path:
-    """Returns a jar of one Java file, and compiles it if the cache has none for that text."""
+def compiled_jar(sources: Sequence[Path], against: Flink) -> Path:
+    """Returns a jar of some Java files, and compiles it if the cache has none for their text."""
 
     def build(folder: Path) -> None:
         classpath = f"{against.home}/lib/*{os.pathsep}{against.connector}"
         classes = folder / "classes"
-        run("compiling for Flink", "javac", "-proc:none", "--release", JAVA, "-cp", classpath, "-d", classes, source)
+        run("compiling for Flink", "javac", "-proc:none", "--release", JAVA, "-cp", classpath, "-d", classes, *sources)
         Path(shutil.make_archive(str(classes), "zip", classes)).rename(folder / "functions.jar")
 
-    digest = hashlib.sha256(source.read_bytes() + _FLINK_FOLDER.encode()).hexdigest()[:16]
+    text = b"".join(source.read_bytes() for source in sources)
+    digest = hashlib.sha256(text + _FLINK_FOLDER.encode()).hexdigest()[:16]
     return _cached(f"functions-{digest}", build) / "functions.jar"
 
 

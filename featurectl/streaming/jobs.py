@@ -1,6 +1,6 @@
 """The life of a view's Flink job: seeded from the log, started, switched to once it has caught up, and retired.
 
-A new job starts from one snapshot's tiles and that snapshot's offsets, so it sees each event exactly once. Lookups
+A new job starts from one snapshot's seeds and that snapshot's offsets, so it sees each event exactly once. Lookups
 switch to it after a checkpoint that covers the seeds and the backlog, and once the writers have caught up with that.
 
 Flink does not see the events that a file adds to the log. Each such commit changes the log's `load`, a token in its
@@ -13,9 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Plan, Source, View
+from featurectl.compiler.plan import Column, Plan, Source, View
 from featurectl.eventlog.duck import connect
-from featurectl.offline.tiles import all_tiles
 from featurectl.online.generations import Advance
 from featurectl.online.heads import Generation, Head
 from featurectl.online.stores.base import Writes
@@ -30,7 +29,7 @@ from featurectl.streaming.flink.security import java_properties
 from featurectl.streaming.job_faults import job_faults
 from featurectl.streaming.kafka.safety import MAX_MESSAGE_BYTES
 from featurectl.streaming.kafka.sending import send
-from featurectl.streaming.messages.tiles import TileFormat
+from featurectl.streaming.seeds import seeds_of
 from featurectl.streaming.stream import Stream
 
 _SWITCH_ATTEMPTS = 3
@@ -97,8 +96,8 @@ class Jobs:
         names = stream.names.of_job(job.generation)
         if not {stream.names.of_source(source).log, *names.topics} <= topics.keys():
             return False
-        # The time's column is no part of a view's version, as only an empty log may change it.
-        if job.source.time != source.time:
+        # The columns that have roles are no part of a view's version, as only an empty log may change them.
+        if _roles_of(job.source) != _roles_of(source):
             return False
         if job.load != stream.logs.open(source).load:
             return False
@@ -111,7 +110,7 @@ class Jobs:
     def _seed(self, source: Source, view: View) -> tuple[Job, Generation, int]:
         """Records a new job and sends its seeds. Returns the job, its generation and the number of its rows.
 
-        The seeds are one snapshot's tiles, and the job reads on from that snapshot's offsets.
+        The seeds are made from one snapshot, and the job reads on from that snapshot's offsets.
         """
         stream = self._stream
         # Draining after the load is noted leaves no event in the topic that was checked against an earlier one.
@@ -127,15 +126,15 @@ class Jobs:
         stream.jobs.add(job)
         rows = 0
 
-        def seeds() -> Iterator[dict[str, Any]]:
+        def messages() -> Iterator[dict[str, Any]]:
             nonlocal rows
-            for keys, tiles in all_tiles(duck, log, view, None, times.now()):
-                rows += len(tiles.newest)
-                for array in TileFormat(view, job.generation).seeds(keys, tiles):
+            for seeds in seeds_of(duck, log, view, job.generation, times.now()):
+                rows += seeds.rows
+                for array in seeds.messages:
                     yield {"topic": names.seeds, "value": array}
 
         with connect(stream.workspace) as duck, stream.kafka.failures():
-            send(stream.producer, seeds())
+            send(stream.producer, messages())
         return job, Generation(job.generation, log.mark, log.end, None), rows
 
     def _settings(self, job: Job) -> dict[str, Any]:
@@ -189,3 +188,9 @@ class Jobs:
         """Returns this project's jobs on the cluster, by generation."""
         prefix = self._stream.names.prefix
         return {name.rpartition(".")[2]: job for name, job in self.cluster.jobs().items() if name.startswith(prefix)}
+
+
+def _roles_of(source: Source) -> dict[str, list[Column]]:
+    """Returns the columns that have each role, with their types."""
+    columns = {column.name: column for column in source.columns}
+    return {role: [columns[name] for name in names] for role, names in source.roles.items()}

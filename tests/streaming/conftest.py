@@ -4,6 +4,7 @@ import json
 import threading
 import uuid
 from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
 
 import pyarrow.parquet as pq
 import pytest
@@ -19,6 +20,8 @@ from harness.containers import IN_CONTAINERS, kafka_and_flink
 from harness.services import redis_server, wait_until
 from tests.conftest import SOURCE, at, run, values, write_project
 from tests.streaming.brokers import brokers
+from tests.support import oracle
+from tests.support.scenarios import as_records
 
 ROLES = ("gate", "archiver", "writer")
 STREAMED = SOURCE.replace("source events", 'source events from kafka "events"')
@@ -69,6 +72,12 @@ def harsh_broker(tmp_path_factory):
 
 def message(k, seconds, x=None, **more):
     return {"k": k, "t": at(round(seconds, 3)).isoformat(), "x": x, **more}
+
+
+def version_messages(versions):
+    """Yields a scenario's versions as JSON, each with a partition. Ties share one, so their order is the oracle's."""
+    for version, record in zip(versions, as_records(versions), strict=True):
+        yield json.dumps(record, default=datetime.isoformat), oracle.changed(version) % 7 % 3
 
 
 def served(store, keys, at=None):

@@ -114,10 +114,23 @@ def test_tiles_of_another_format_or_generation_are_refused():
     view = compile_files([File("f.feat", definitions("c = count()"))]).view("v")
     tile = {"format": 1, "generation": "g", "series": 0, "k0": "a", "tile_start": 0, "events": 1, "newest": 5}
     keys, tiles = TileFormat(view, "g").read([json.dumps(tile | {"events": n}).encode() for n in (2, 3, 1)])
-    assert (keys, tiles.slots.tolist()) == (["a"], [0, 3])
-    for change, message in (({"format": 2}, "format version 2"), ({"generation": "h"}, "another generation")):
+    assert (keys, tiles.slots.tolist()) == (["a"], [0, 3, 3])
+    for change, message in (
+        ({"format": 3}, "format version 3"),
+        ({"format": 2}, "no `revision`"),
+        ({"generation": "h"}, "another generation"),
+    ):
         with pytest.raises(StoreError, match=message):
             TileFormat(view, "g").read([json.dumps(tile | change).encode()])
+
+
+def test_the_highest_revision_of_a_tile_wins_even_if_it_is_empty():
+    view = compile_files([File("f.feat", definitions("c = count()"))]).view("v")
+    tile = {"format": 2, "generation": "g", "series": 0, "k0": "a", "tile_start": 0}
+    copies = [{"events": 2, "revision": 2, "newest": 9}, {"events": 0, "revision": 4, "newest": 7}]
+    for order in (copies, copies[::-1]):
+        _, tiles = TileFormat(view, "g").read([json.dumps(tile | copy).encode() for copy in order])
+        assert (tiles.slots.tolist(), tiles.newest.tolist()) == ([0, 0, 4], [9])
 
 
 def test_options_come_from_the_file_and_the_environment(tmp_path, monkeypatch):

@@ -18,7 +18,9 @@ from featurectl import FeatureStore, StoreError
 from harness.server import command
 from harness.services import redis_client, repeating, wait_until
 from tests.conftest import at, definitions, event, run, values, write_project
-from tests.streaming.conftest import SECONDS, STREAMED, eventually, served, stack
+from tests.streaming.conftest import SECONDS, STREAMED, eventually, served, stack, version_messages
+from tests.support.scenarios import as_spine, instant, write_events
+from tests.support.versions import VersionScenario
 
 KEYS = [f"key {number}" for number in range(50)]
 
@@ -66,6 +68,39 @@ class Traffic:
             raise AssertionError(self.store.status()) from error
 
 
+class Versions:
+    """A keyed source beside `events`, with every aggregate. Its history is in a file, and the rest comes in parts."""
+
+    def __init__(self, store, folder):
+        self.store = store
+        self.scenario = VersionScenario("kills", origin=1, events=800)
+        self.scenario.features = {view: features[:2] for view, features in self.scenario.features.items()}
+        self.scenario.cover([(None, None), ("30d", None)])
+        self.source = self.scenario.source.replace("events", "versions")
+        self.text = self.scenario.text.replace("events", "versions").replace("service s ", "service every ")
+        self.sent = 200
+        write_project(folder, self.source)
+        store.apply()
+        write_events(folder / "history.parquet", self.scenario.events[: self.sent], self.scenario.schema)
+        store.ingest("versions", folder / "history.parquet")
+
+    def send(self, producer, count):
+        for text, partition in version_messages(self.scenario.events[self.sent : self.sent + count]):
+            producer.produce("versions", text, partition=partition)
+            self.sent += 1
+        assert producer.flush(SECONDS) == 0
+
+    def check(self):
+        self.store.materialize()
+        events = self.scenario.events[: self.sent]
+        time = self.scenario.newest(events) + 1
+        requests = self.scenario.requests(30, time)
+        online = self.store.get_online_features("every", as_spine(requests), instant(time))
+        offline = self.store.get_historical_features("every", as_spine(requests), "t")
+        assert self.scenario.mismatches(online, requests, events) == []
+        assert self.scenario.mismatches(offline, requests, events) == []
+
+
 def pids(store):
     return {process.name: process.pid for process in store.status().processes}
 
@@ -81,31 +116,40 @@ def alive(found):
 
 
 def test_no_event_is_lost_or_counted_twice(folder):
-    store = FeatureStore(write_project(folder, definitions("c = count() over 1d  total = sum(n)", STREAMED)))
+    store = FeatureStore(write_project(folder, STREAMED))
+    versions = Versions(store, folder)
+    counting = definitions("c = count() over 1d  total = sum(n)", STREAMED)
+    write_project(folder, counting + versions.text)
     with stack(folder) as up:
         store.apply()
         status = json.loads(run(folder, "status", "--json").stdout)
         assert status["kafka"]["bootstrap_servers"] == up["kafka"]["bootstrap_servers"]
-        assert (status["problems"], status["views"][0]["state"]) == ([], "streaming")
+        assert (status["problems"], {view["state"] for view in status["views"]}) == ([], {"streaming"})
         assert "Already up" in run(folder, "up", "--detach").stdout
         sockets = [c for pid in pids(store).values() for c in psutil.Process(pid).net_connections()]
         assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
         traffic = Traffic(store)
-        generation = status["views"][0]["generation"]
+        generations = [view["generation"] for view in status["views"]]
         with repeating(traffic.step):
             for name in ("gate", "archiver", "writer", "taskmanager", "kafka", "redis"):
                 traffic.await_flow()
+                versions.send(traffic._producer, 50)
+                time.sleep(0.5)  # Some of their tiles are online, and others are on their way.
+                versions.send(traffic._producer, 50)
                 kill(store, name)
                 time.sleep(1)
             traffic.await_flow()
         traffic.check()
-        assert store.status().views[0].generation == generation
+        versions.check()
+        assert [view.generation for view in store.status().views] == generations
         for process in store.status().processes:
             if process.metrics_url:
                 with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(process.metrics_url) as page:
                     counted = rf'featurectl_worker_rows_total{{role="{process.name}",subject="\w+"}} [1-9]'
                     assert re.search(counted, page.read().decode())
+        write_project(folder, counting + versions.source)  # The rest starts every job anew several times.
+        store.apply()
 
         with repeating(traffic.step):
             redis_client(up["online_store"]).flushall()

@@ -37,7 +37,10 @@ class State:
     """`lift` in Flink SQL: one expression for each slot, of `{value}` and `{time}`."""
     sql_merge: tuple[str, ...] = field(compare=False)
     """`merge` in Flink SQL: one aggregate for each slot, of the slots `{0}`, `{1}`, ... and the log's `{position}`.
-    It meets the states in any order, and null stands for `empty`."""
+    It meets the states in any order, and null stands for `empty`. A position is -1, or has up to `{digits}` digits.
+
+    It may call SUM, MIN and MAX, of a BIGINT, DOUBLE, DECIMAL or STRING, and the aggregates of `Functions.java`. A
+    keyed source's job computes those calls again when a row changes, so no aggregate needs an inverse."""
     takes_floats: bool = False
     """Whether the argument is converted to a float. Otherwise it comes as 64 bits: an int, or a stand-in for it."""
     keeps_nulls: bool = False

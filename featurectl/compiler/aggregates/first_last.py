@@ -31,9 +31,9 @@ def finish(state: Event, time: int) -> tuple[int, bool]:
 
 def _state(name: str, merge: Callable[[Event, Event], Event], extreme: str, time_slot: int | None) -> State:
     # Flink has no ARG_MAX, so each event is spelled as text that sorts by time and then by place in the log.
-    # Those two take 37 characters. The 38th is the kind of event, and the value follows.
+    # The time takes 18 characters. After the place comes the kind of event, and the value follows.
     ranked = (
-        "LPAD(CAST({2} + 100000000000000000 AS STRING), 18, '0') || LPAD(CAST({position} + 1 AS STRING), 19, '0')"
+        "LPAD(CAST({2} + 100000000000000000 AS STRING), 18, '0') || LPAD(CAST({position} + 1 AS STRING), {digits}, '0')"
         " || CAST({0} AS STRING) || COALESCE({1}, '')"
     )
     return State(
@@ -43,8 +43,8 @@ def _state(name: str, merge: Callable[[Event, Event], Event], extreme: str, time
         merge,
         sql_lift=(f"CASE WHEN {{value}} IS NULL THEN {NULL_VALUE} ELSE {VALUE} END", "{value}", "{time}"),
         sql_merge=(
-            f"SUBSTRING({extreme}({ranked}) FROM 38 FOR 1)",
-            f"SUBSTRING({extreme}({ranked}) FROM 39)",
+            f"SUBSTRING({extreme}({ranked}) FROM {{digits}} + 19 FOR 1)",
+            f"SUBSTRING({extreme}({ranked}) FROM {{digits}} + 20)",
             f"{extreme}({{2}})",
         ),
         keeps_nulls=True,

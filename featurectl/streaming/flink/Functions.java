@@ -196,14 +196,15 @@ public final class Functions {
     /** Mixes an int's bits as SplitMix64 does. No two ints have the same hash. */
     public static final class Hash extends ScalarFunction {
         public Long eval(Long value) {
-            if (value == null) {
-                return null;
-            }
-            long mixed = value + 0x9e3779b97f4a7c15L;
-            mixed = (mixed ^ (mixed >>> 30)) * 0xbf58476d1ce4e5b9L;
-            mixed = (mixed ^ (mixed >>> 27)) * 0x94d049bb133111ebL;
-            return mixed ^ (mixed >>> 31);
+            return value == null ? null : mix(value);
         }
+    }
+
+    static long mix(long value) {
+        long mixed = value + 0x9e3779b97f4a7c15L;
+        mixed = (mixed ^ (mixed >>> 30)) * 0xbf58476d1ce4e5b9L;
+        mixed = (mixed ^ (mixed >>> 27)) * 0x94d049bb133111ebL;
+        return mixed ^ (mixed >>> 31);
     }
 
     /** Gives a table of one entry, which has these slots and may hold a string. */
@@ -275,11 +276,35 @@ public final class Functions {
         }
     }
 
+    /** Gives a table without the slots that order its ties. Its weights then count through its entries instead. */
+    public static final class Renumbered extends ScalarFunction {
+        public byte[] eval(byte[] table, String text) {
+            if (table == null) {
+                return null;
+            }
+            Options options = Options.of(text);
+            List<Item> items = new ArrayList<>();
+            options.unpack(table, items);
+            for (int i = 0; i < items.size(); i++) {
+                long[] slots = Arrays.copyOf(items.get(i).slots, options.tieSlot);
+                slots[WEIGHT] = (long) i * options.sign;
+                items.set(i, new Item(slots, items.get(i).text));
+            }
+            return pack(items);
+        }
+    }
+
     /** One entry of a table. Its text is null unless it holds a string. */
     private record Item(long[] slots, byte[] text) {}
 
-    /** How one kind of table is merged. The sign is -1 if its keys descend. */
-    private record Options(int cap, int width, int rule, int sign, boolean distinct, boolean spills, boolean hasText) {
+    /**
+     * How one kind of table is merged. The sign is -1 if its keys descend.
+     *
+     * <p>The order of versions does not fit in a weight. So an eighth option may name a last slot of each entry, which
+     * orders equal keys before their weights do. Without that option it is the key's own slot, and does nothing.
+     */
+    private record Options(
+            int cap, int width, int rule, int sign, boolean distinct, boolean spills, boolean hasText, int tieSlot) {
         // These are the numbers of Rule in contract.py.
         static final int SUM = 1;
         static final int BYTE_MAX = 2;
@@ -287,7 +312,7 @@ public final class Functions {
 
         static Options of(String text) {
             int[] n = Arrays.stream(text.split(" ")).mapToInt(Integer::parseInt).toArray();
-            return new Options(n[0], n[1], n[2], n[3], n[4] != 0, n[5] != 0, n[6] != 0);
+            return new Options(n[0], n[1], n[2], n[3], n[4] != 0, n[5] != 0, n[6] != 0, n.length > 7 ? n[7] : KEY);
         }
 
         /** Returns the first `cap` entries of all the tables, with those that have the same key combined. */
@@ -319,7 +344,8 @@ public final class Functions {
         int compare(Item a, Item b) {
             int order = Long.compare(a.slots[KEY], b.slots[KEY]);
             if (order == 0 && rule == ORDER) {
-                order = Long.compare(a.slots[WEIGHT], b.slots[WEIGHT]);
+                int slot = a.slots[tieSlot] == b.slots[tieSlot] ? WEIGHT : tieSlot;
+                order = Long.compare(a.slots[slot], b.slots[slot]);
             } else if (order == 0 && hasText) {
                 order = Arrays.compareUnsigned(a.text, b.text);
             }

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from featurectl.devstack import toolchain
 from featurectl.platform.errors import InputError, StoreError
 from featurectl.platform.settings import Settings
+from featurectl.streaming.flink import java
 
 _HERE = Path(__file__).parent
 _ENDED = ("FINISHED", "FAILED", "CANCELED")
@@ -135,7 +136,7 @@ class Cluster:
         address = urlsplit(self._url)
         is_secure = address.scheme == "https"
         default_port = 443 if is_secure else 80
-        jars = [flink.connector, toolchain.compiled_jar(_HERE / "Functions.java", flink)]
+        jars = [flink.connector, toolchain.compiled_jar(java.SOURCES, flink)]
         return {
             "execution.target": "remote",
             "execution.attached": "false",

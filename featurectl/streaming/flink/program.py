@@ -6,41 +6,41 @@ from importlib import resources
 from string import Template
 
 from featurectl.compiler.plan import Plan, View
-from featurectl.streaming.flink.tiles import TileSql, tile_sql
+from featurectl.streaming.flink.java import java_functions
+from featurectl.streaming.flink.schema import TileSql
+from featurectl.streaming.flink.tiles import tile_sql
 
 
 def flink_program(plan: Plan, view: View) -> str:
     """Returns the text of the PyFlink program that makes the view's tiles."""
     sql = tile_sql(view, plan.source_of(view))
-    return Template(_resource("program.py.template")).substitute(
+    template = resources.files(__package__).joinpath("program.py.template").read_text(encoding="utf-8")
+    are_seeds_tiles = sql.seed_columns == sql.tile_columns
+    return Template(template).substitute(
         view=view.name,
-        functions=json.dumps(_java_functions(sql)),
+        functions=json.dumps(_called_classes(sql)),
+        options=json.dumps(sql.options),
         version=view.version,
         event_columns=_block(_definitions(sql.event_columns)),
         tile_columns=_block(_definitions(sql.tile_columns)),
+        seed_columns="TILE_COLUMNS" if are_seeds_tiles else _block(_definitions(sql.seed_columns)),
         tile_key=", ".join(sql.tile_key),
         views="".join(f"{_block(statement)},\n" for statement in sql.views),
         inserts="".join(f"{_block(statement)},\n" for statement in sql.inserts),
     )
 
 
-def _resource(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+def _called_classes(sql: TileSql) -> dict[str, str]:
+    """Returns the Java class of each function that the SQL calls.
 
-
-def _java_functions(sql: TileSql) -> dict[str, str]:
-    """Returns the class in `Functions.java` of each function that the SQL calls.
-
-    `featurectl_text_hash` is the class `TextHash`. What only looks like a call, in a user's string, has no class.
+    What only looks like a call, in a user's string, has no class.
     """
-    java = _resource("Functions.java")
-    called = set(re.findall(r"\bfeaturectl_([a-z_]+)\(", " ".join(sql.views + sql.inserts)))
-    functions = {}
-    for name in sorted(called):
-        class_name = name.title().replace("_", "")
-        if f"class {class_name} extends" in java:
-            functions[f"featurectl_{name}"] = class_name
-    return functions
+    called = set(re.findall(r"\b(featurectl_[a-z_]+)\(", " ".join(sql.views + sql.inserts)))
+    return {
+        name: f"featurectl.{function.file}${function.name}"
+        for name, function in sorted(java_functions().items())
+        if name in called
+    }
 
 
 def _definitions(columns: dict[str, str]) -> str:

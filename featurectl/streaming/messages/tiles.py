@@ -29,7 +29,7 @@ from featurectl.kernels.columns import (
 from featurectl.kernels.tiles import Tiles
 from featurectl.online.keys import Key, combine, key_values
 from featurectl.platform.errors import StoreError, first_line, newer_format
-from featurectl.streaming.flink.tiles import FORMAT, slot_name
+from featurectl.streaming.flink.schema import EVENTS_FORMAT, VERSIONS_FORMAT, slot_name
 
 _HEADER = ("format", "series", "tile_start", "events", "newest")
 
@@ -82,7 +82,7 @@ class TileFormat:
         }
         self._schema = pa.schema(
             {"generation": pa.string(), **self._keys}
-            | dict.fromkeys(_HEADER, pa.int64())
+            | dict.fromkeys((*_HEADER, "revision"), pa.int64())
             | {slot.name: slot.travels_as for slots in self._slots for slot in slots}
         )
 
@@ -95,7 +95,7 @@ class TileFormat:
             within_row = np.arange(len(rows)) - _starts_of(counts)[rows]
             at = tiles.first[number, rows] + within_row * series.width
 
-            constants = {"format": FORMAT, "generation": self._generation, "series": number}
+            constants = {"format": EVENTS_FORMAT, "generation": self._generation, "series": number}
             columns = {name: pa.repeat(value, len(rows)) for name, value in constants.items()}
             columns |= {name: column.take(rows) for name, column in zip(self._keys, keys, strict=True)}
             columns["tile_start"] = pa.array(tiles.slots[at + START])
@@ -106,7 +106,7 @@ class TileFormat:
             yield from jsontext.arrays(jsontext.objects(columns))
 
     def read(self, messages: Sequence[bytes]) -> tuple[list[Key], Tiles]:
-        """Returns the keys in a job's messages, and a row for each with the fullest copy of each of its tiles."""
+        """Returns the keys in a job's messages, and a row for each with the highest revision of each of its tiles."""
         try:
             return self._tiles(self._parse(messages))
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -115,12 +115,14 @@ class TileFormat:
     def _parse(self, messages: Sequence[bytes]) -> pa.Table:
         """Returns a table with one row for each message. It refuses any that this generation's job did not write."""
         table = jsontext.read_lines(messages, self._schema)
-        other_formats = set(pc.unique(table["format"]).to_pylist()) - {FORMAT, None}
+        other_formats = set(pc.unique(table["format"]).to_pylist()) - {EVENTS_FORMAT, VERSIONS_FORMAT, None}
         if other_formats:
             raise newer_format("a tile message", other_formats.pop())
         if table.num_rows != len(messages):
             raise ValueError("it does not hold one object")
-        missing = [name for name in (*_HEADER, *self._keys) if table[name].null_count]
+        revisions = pc.if_else(pc.equal(table["format"], EVENTS_FORMAT), table["events"], table["revision"])
+        table = table.set_column(table.schema.get_field_index("revision"), "revision", revisions)
+        missing = [name for name in (*_HEADER, "revision", *self._keys) if table[name].null_count]
         if missing:
             raise ValueError(f"it has no `{missing[0]}`")
         if pc.unique(table["generation"]).to_pylist() != [self._generation]:
@@ -139,14 +141,14 @@ class TileFormat:
         series_numbers = _ints(table["series"])
         newest = np.full(len(keys), INT_MIN)
         np.maximum.at(newest, rows, _ints(table["newest"]))
-        fullest = _fullest_copies(series_numbers, rows, _ints(table["tile_start"]), _ints(table["events"]))
+        winners = _winning_copies(series_numbers, rows, _ints(table["tile_start"]), _ints(table["revision"]))
 
         blocks: list[Ints] = []
         heaps = [NO_HEAP]
         firsts = []
         counts = []
         for number, series in enumerate(self._series):
-            chosen = fullest[series_numbers[fullest] == number]
+            chosen = winners[series_numbers[winners] == number]
             tiles_per_row = np.bincount(rows[chosen], minlength=len(keys))
             earlier_slots = sum(block.size for block in blocks)
             counts.append(tiles_per_row)
@@ -171,12 +173,12 @@ def _starts_of(counts: Ints) -> Ints:
     return np.cumsum(counts) - counts
 
 
-def _fullest_copies(series: Ints, rows: Ints, starts: Ints, events: Ints) -> Ints:
-    """Returns the index of the message with the most events for each tile, in the order of series, row and start."""
-    order = np.lexsort((events, starts, rows, series))
+def _winning_copies(series: Ints, rows: Ints, starts: Ints, revisions: Ints) -> Ints:
+    """Returns the index of the message with each tile's highest revision, in the order of series, row and start."""
+    order = np.lexsort((revisions, starts, rows, series))
     next_is_same_tile = np.logical_and.reduce([np.diff(column[order]) == 0 for column in (starts, rows, series)])
-    fullest: Ints = order[np.append(~next_is_same_tile, True)]
-    return fullest
+    winners: Ints = order[np.append(~next_is_same_tile, True)]
+    return winners
 
 
 def _state_columns(slots: list[_Slot], values: Ints, at: Ints, heap: Bytes) -> dict[str, pa.Array]:
@@ -207,7 +209,7 @@ def _block(series: Series, slots: list[_Slot], table: pa.Table, chosen: Ints, he
     block = np.empty((len(chosen), series.width), np.int64)
     block[:, START] = _ints(table["tile_start"])[chosen]
     block[:, EVENTS] = _ints(table["events"])[chosen]
-    block[:, series.revision_slot] = block[:, EVENTS]
+    block[:, series.revision_slot] = _ints(table["revision"])[chosen]
     for slot in slots:
         column = whole(table[slot.name]).take(chosen)
         if slot.holds and slot.holds.is_blob:

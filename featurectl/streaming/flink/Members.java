@@ -1,0 +1,151 @@
+package featurectl;
+
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import org.apache.flink.table.api.DataTypes;
+import org.apache.flink.table.api.dataview.MapView;
+import org.apache.flink.table.catalog.DataTypeFactory;
+import org.apache.flink.table.functions.AggregateFunction;
+import org.apache.flink.table.functions.ScalarFunction;
+import org.apache.flink.table.types.DataType;
+import org.apache.flink.table.types.inference.CallContext;
+import org.apache.flink.table.types.inference.TypeInference;
+import org.apache.flink.table.types.inference.TypeStrategies;
+import org.apache.flink.types.Row;
+
+/** Makes a tile of a keyed source from its members, which are the rows whose newest versions count in it. */
+public final class Members {
+    private Members() {}
+
+    // The fields of a member.
+    private static final int NAMES = 0;
+    private static final int PARTIAL = 1;
+    private static final int SHAPE = 2;
+
+    /**
+     * Gives a member, from the names of some Primitives, whether the row joins the tile, and all their arguments.
+     *
+     * <p>Flink tells an aggregate nothing of its constant arguments when it asks for the type of its result. So a
+     * member has a field of that type, which is always null.
+     */
+    public static final class Member extends ScalarFunction {
+        private transient Primitives primitives;
+        private transient String known;
+
+        public Row eval(String names, Boolean joins, Object... arguments) throws Exception {
+            if (!names.equals(known)) {
+                primitives = new Primitives(names);
+                known = names;
+            }
+            return Row.of(names, joins ? primitives.lift(arguments) : null, null);
+        }
+
+        @Override
+        public TypeInference getTypeInference(DataTypeFactory factory) {
+            return TypeInference.newBuilder().outputTypeStrategy(call -> Optional.of(typeOf(call))).build();
+        }
+
+        private static DataType typeOf(CallContext call) {
+            List<DataType> all = call.getArgumentDataTypes();
+            List<DataType> results;
+            try {
+                Primitives primitives = new Primitives(call.getArgumentValue(0, String.class).orElseThrow());
+                results = primitives.types(all.subList(2, all.size()), call.getDataTypeFactory());
+            } catch (ReflectiveOperationException error) {
+                throw new IllegalArgumentException(error);
+            }
+            List<DataTypes.Field> fields = new ArrayList<>();
+            fields.add(DataTypes.FIELD("revision", DataTypes.BIGINT()));
+            fields.add(DataTypes.FIELD("newest", DataTypes.BIGINT()));
+            for (int i = 0; i < results.size(); i++) {
+                fields.add(DataTypes.FIELD("r" + i, results.get(i)));
+            }
+            return DataTypes.ROW(
+                DataTypes.FIELD("names", DataTypes.STRING()),
+                DataTypes.FIELD("partial", DataTypes.BYTES()),
+                DataTypes.FIELD("shape", DataTypes.ROW(fields)));
+        }
+    }
+
+    /** What is kept of a tile. The transient fields last for one mini-batch. */
+    public static final class Tile {
+        public long revision;
+        public long newest = Long.MIN_VALUE;
+        public byte[] root;
+        public MapView<Long, byte[]> nodes = new MapView<>();
+
+        transient Map<MemberTree.Id, byte[]> changes;
+        transient Row value;
+    }
+
+    /** Applies changes from Versions.java to a tile. Gives its revision, its `newest`, and each primitive's result. */
+    public static final class Refold extends AggregateFunction<Row, Tile> {
+        private static final int MEMBER_ARGUMENT = 0;
+
+        private transient Primitives primitives;
+
+        @Override
+        public Tile createAccumulator() {
+            return new Tile();
+        }
+
+        /**
+         * Notes one change. With no `firstPlace`, the tile's members stay as they are.
+         *
+         * <p>Flink may forget a windowed tile, or a part of it, some time after the clock has passed `closes`. So from
+         * then on a change empties the tile, and makes its entity as new as `outlived`, when the tile left the window.
+         * The entity's row then drops the tile, and refuses any lookup that is early enough to read it.
+         */
+        public void accumulate(
+                Tile tile, Row member, Long firstChanged, Long firstPlace, Long weight, Long newest,
+                Long closes, Long outlived) throws ReflectiveOperationException {
+            if (primitives == null) {
+                primitives = new Primitives(member.getFieldAs(NAMES));
+            }
+            if (tile.changes == null) {
+                tile.changes = new HashMap<>();
+            }
+            tile.revision += weight;
+            tile.newest = Math.max(tile.newest, newest);
+            if (closes != null && System.currentTimeMillis() * 1_000 >= closes) {
+                tile.newest = Math.max(tile.newest, outlived);
+                tile.root = null;
+                tile.changes.clear();
+            } else if (firstPlace != null) {
+                tile.changes.put(new MemberTree.Id(firstChanged, firstPlace), member.getFieldAs(PARTIAL));
+            }
+        }
+
+        /** Before any change it gives null: Flink asks then only to see whether the tile changes, as it always does. */
+        @Override
+        public Row getValue(Tile tile) {
+            if (tile.changes != null) {
+                try {
+                    tile.value = applyChanges(tile);
+                } catch (Exception error) {
+                    throw new IllegalStateException(error);
+                }
+                tile.changes = null;
+            }
+            return tile.value;
+        }
+
+        private Row applyChanges(Tile tile) throws Exception {
+            MemberTree.Updated tree = new MemberTree(tile.nodes, primitives).update(tile.root, tile.changes);
+            tile.root = tree.node();
+            return Row.join(Row.of(tile.revision, tile.newest), Row.of(primitives.results(tree.partial())));
+        }
+
+        @Override
+        public TypeInference getTypeInference(DataTypeFactory factory) {
+            return TypeInference.newBuilder()
+                .accumulatorTypeStrategy(TypeStrategies.explicit(factory.createDataType(Tile.class)))
+                .outputTypeStrategy(
+                    call -> Optional.of(call.getArgumentDataTypes().get(MEMBER_ARGUMENT).getChildren().get(SHAPE)))
+                .build();
+        }
+    }
+}

@@ -1,0 +1,133 @@
+"""The tables that a job reads and writes, and the shape of its SQL, whether its source has events or versions."""
+
+from dataclasses import dataclass, field
+
+from featurectl.compiler import times
+from featurectl.compiler.aggregates.contract import Table
+from featurectl.compiler.layout import Part, layout_of
+from featurectl.compiler.plan import Source, View, Window
+from featurectl.streaming.flink.expressions import Projection, quote_name, sql_type
+
+EVENTS_FORMAT = 1
+"""The version of tile messages whose revision is their number of events."""
+VERSIONS_FORMAT = 2
+"""The version of tile messages that state their revision."""
+ROW = "__row"
+"""The field that orders the events within one message of the log's topic."""
+_ROWS = 2**20
+"""Every value of that field is below this."""
+_PLACE_COLUMNS = {f"`{ROW}`": "BIGINT", "`__offset`": "BIGINT METADATA FROM 'offset' VIRTUAL"}
+PLACE_IN_PARTITION = f"`__offset` * {_ROWS} + `{ROW}`"
+"""The SQL that orders the events of one partition as the log does. Those whose order matters share a partition."""
+
+
+@dataclass(frozen=True)
+class TileSql:
+    """A job's SQL, which reads the tables `events` and `seeds`, and writes `tiles`.
+
+    In `inserts`, `$generation` stands for the id of the job's generation, and `$started` for when it was first started.
+    """
+
+    event_columns: dict[str, str]
+    seed_columns: dict[str, str]
+    tile_columns: dict[str, str]
+    tile_key: list[str]
+    views: list[str]
+    inserts: list[str]
+    options: dict[str, str] = field(default_factory=dict)
+    """The options of Flink that the SQL depends on, and that the user's do not override."""
+
+
+def slot_name(series: int, slot: int) -> str:
+    """Returns the field of a tile message that holds that slot."""
+    return f"s{series}_{slot}"
+
+
+def key_names(view: View) -> list[str]:
+    """Returns the fields of a tile message that hold the view's keys."""
+    return [f"k{number}" for number in range(len(view.keys))]
+
+
+def tile_key(view: View) -> list[str]:
+    """Returns the columns to group by, which are the key of `tiles` too.
+
+    With `series` in that key, Flink would send a tombstone before each update.
+    """
+    return [*key_names(view), "tile_start"]
+
+
+def read_columns(view: View, source: Source) -> list[str]:
+    """Returns the names of the source's logged columns that the view's job needs."""
+    read = {source.time, *source.key}
+    read |= {key.column for key in view.keys}
+    read |= {name for feature in view.features for name in feature.columns}
+    return [column.name for column in source.logged_columns if column.name in read or column not in source.columns]
+
+
+def read_types(view: View, source: Source) -> dict[str, str]:
+    """Returns the SQL type of each of those columns, by its quoted name."""
+    types = {column.name: column.type for column in source.logged_columns}
+    return {quote_name(name): sql_type(types[name]) for name in read_columns(view, source)}
+
+
+def event_columns(view: View, source: Source) -> dict[str, str]:
+    """Returns the SQL type of each column of `events`."""
+    return read_types(view, source) | _PLACE_COLUMNS
+
+
+def tile_columns(view: View) -> dict[str, str]:
+    """Returns the SQL type of each column that every format of `tiles` has."""
+    columns = {"`format`": "INT", "generation": "STRING", "series": "INT"}
+    columns |= {name: sql_type(key.type) for name, key in zip(key_names(view), view.keys, strict=True)}
+    columns |= {"tile_start": "BIGINT", "events": "BIGINT", "newest": "BIGINT"}
+    for index, series in enumerate(layout_of(view).series):
+        for part in series.parts:
+            columns |= slot_types(index, part)
+    return columns
+
+
+def slot_types(series: int, part: Part) -> dict[str, str]:
+    """Returns the SQL type of each of a part's slots, by its name."""
+    state = part.state
+    if isinstance(state, Table):
+        return {slot_name(series, part.offset): "BYTES"}
+    types = {}
+    for slot, empty in enumerate(state.empty):
+        name = slot_name(series, part.offset + slot)
+        if slot == state.value_slot:  # A slot that holds an argument unchanged travels as text, whatever its type.
+            types[name] = "STRING"
+        else:
+            types[name] = "DOUBLE" if isinstance(empty, float) else "BIGINT"
+    return types
+
+
+def has_keys(view: View) -> str:
+    """Returns the SQL test that an event has a value for each of the view's keys."""
+    return " AND ".join(f"{quote_name(key.column)} IS NOT NULL" for key in view.keys)
+
+
+def computed_views(select: str, projection: Projection) -> list[str]:
+    """Returns the statements that lead to `computed`: the rows of that query, with the projection's values."""
+    statements = []
+    for depth, layer in enumerate(projection.layers):
+        statements.append(f"CREATE TEMPORARY VIEW layer_{depth} AS\n{select}")
+        named = "".join(f",\n  {sql} AS {name}" for name, sql in layer.items())
+        select = f"SELECT *{named}\nFROM layer_{depth}"
+    statements.append(f"CREATE TEMPORARY VIEW computed AS\n{select}")
+    return statements
+
+
+def lifetime(window: Window) -> int:
+    """Returns a time that is longer than a lookup of the present can read a tile for, after its last change."""
+    return window.length + window.step + times.MAX_AHEAD + times.HOUR
+
+
+def state_hint(table: str, duration: int | None) -> str:
+    """Returns the hint by which a GROUP BY of that table keeps its state so long after a write, or for ever."""
+    spelled = "0s" if duration is None else times.format_duration(duration).replace("m", "min")
+    return f"/*+ STATE_TTL('{table}' = '{spelled}') */"
+
+
+def select_list(columns: dict[str, str]) -> str:
+    """Returns the list of a SELECT, from the SQL of each column by its name."""
+    return ",\n".join(f"  {name}" if sql == name else f"  {sql} AS {name}" for name, sql in columns.items())
