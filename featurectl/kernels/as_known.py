@@ -1,7 +1,8 @@
-"""Aggregates ranges of sorted events, of which each request sees only those that had arrived by its horizon."""
+"""Aggregates ranges of sorted events, of which each request sees only some: those that have arrived, and not ended."""
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from featurectl.compiler.aggregates.contract import State
 from featurectl.kernels.columns import Bytes, Ints
@@ -23,6 +24,19 @@ class Arrivals:
     """For each request, where in `events` those that had arrived stop."""
 
 
+class Changes(NamedTuple):
+    """The order in which a bucket's events start and stop counting, and how far in it each request is."""
+
+    events: Ints
+    """The index of each event that starts to count, or the complement `~index` of one that stops."""
+    bounds: Ints
+    """Where each key's start in `events`."""
+    requests: Ints
+    """The indexes of the requests, with each key's in the order in which they meet the changes."""
+    seen: Ints
+    """For each request, where in `events` the changes before it stop."""
+
+
 @cache
 def as_known_kernel(state: State) -> Kernel:
     """Returns the kernel that aggregates ranges of events, as they were known, into states of this kind."""
@@ -34,40 +48,42 @@ def as_known_kernel(state: State) -> Kernel:
 
     def sweep_as_known(
         values: Ints, marks: Bytes, times: Ints, bounds: Ints,
-        events: Ints, requests: Ints, seen: Ints,
+        changes: Ints, change_bounds: Ints, requests: Ints, seen: Ints,
         groups: Ints, starts: Ints, stops: Ints,
         tree: Ints, out: Ints, parameter: int,
     ) -> None:  # fmt: skip
-        """Writes to `out` each request's state: that of the events in its range that had arrived.
+        """Writes to `out` each request's state in each of some windows: that of the events in its range that count.
 
-        `values` and `marks` are those of `Inputs`, `times` and `bounds` those of the `Bucket`, and `events`,
-        `requests` and `seen` those of `Arrivals`. `groups`, `starts` and `stops` give each request's key and range.
-        `tree` is scratch space, with room for two states for each event of the largest key.
+        `values` and `marks` are those of `Inputs`, `times` and `bounds` those of the `Bucket`, and the next four
+        those of `Changes`. `groups` has each request's key, and `stops` where its ranges stop. `starts` and `out`
+        have all the requests for one window, and then for the next. `tree` is scratch space, with room for two states
+        for each event of the largest key.
 
-        A key's events are the leaves of a segment tree, in time order, and each is empty until it arrives. Node `n`
+        A key's events are the leaves of a segment tree, in time order, and each is empty unless it counts. Node `n`
         is the merge of nodes `2n` and `2n + 1`. So a request costs the logarithm of its key's events however late
         they are, and states are still merged oldest first.
         """
         key = -1
-        arrived = -1  # How far into `events` the tree has been filled.
+        done = -1  # How far into `changes` the tree has got.
         leaf_offset = -1  # An event's index plus this is its node.
         for request in requests:
             if groups[request] != key:
                 key = groups[request]
-                arrived = bounds[key]
+                done = change_bounds[key]
                 size = bounds[key + 1] - bounds[key]
                 leaf_offset = size - bounds[key]
                 for node in range(2 * size):
                     store(tree, node * width, empty)
 
-            while arrived < seen[request]:
-                event = events[arrived]
-                arrived += 1
+            while done < seen[request]:
+                change = changes[done]
+                done += 1
+                event = max(change, ~change)
                 node = leaf_offset + event
-                next_node = leaf_offset + events[arrived] if arrived < seen[request] else 0
-                if marks[event] != SKIP:
-                    (value,) = load(values, event, value_type)
-                    store(tree, node * width, lift(value, marks[event] == KNOWN, times[event], parameter))
+                next_node = leaf_offset + max(changes[done], ~changes[done]) if done < seen[request] else 0
+                (value,) = load(values, event, value_type)
+                lifted = lift(value, marks[event] == KNOWN, times[event], parameter)
+                store(tree, node * width, lifted if (change >= 0) & (marks[event] != SKIP) else empty)
                 # The ancestors that this event shares with the next are left to that, so events in order cost little.
                 while node > 1 and node >> 1 != next_node >> 1:
                     node >>= 1
@@ -75,19 +91,19 @@ def as_known_kernel(state: State) -> Kernel:
                     left = 2 * node * width
                     store(tree, node * width, merge(load(tree, left, empty), load(tree, left + width, empty)))
 
-            # Climb from both ends of the range, and take in each node whose parent reaches outside it.
-            low = leaf_offset + starts[request]
-            high = leaf_offset + stops[request]
-            older = empty
-            newer = empty
-            while low < high:
-                if low & 1:
-                    older = merge(older, load(tree, low * width, empty))
-                if high & 1:
-                    newer = merge(load(tree, (high - 1) * width, empty), newer)
-                low = (low + 1) >> 1
-                high >>= 1
-            store(out, request * width, merge(older, newer))
+            for at in range(request, len(starts), len(stops)):
+                # Climb from both ends of the range, and take in each node whose parent reaches outside it.
+                low = leaf_offset + starts[at]
+                high = leaf_offset + stops[request]
+                older = empty
+                newer = empty
+                while low < high:
+                    # Node 0 is always empty. Whether an end is odd is a toss-up, so this takes no branch on it.
+                    older = merge(older, load(tree, low * (low & 1) * width, empty))
+                    newer = merge(load(tree, (high - 1) * (high & 1) * width, empty), newer)
+                    low = (low + 1) >> 1
+                    high >>= 1
+                store(out, at * width, merge(older, newer))
 
-    params = "int[] byte[] int[] int[]  int[] int[] int[]  int[] int[] int[]  int[]! int[]! int"
+    params = "int[] byte[] int[] int[]  int[] int[] int[] int[]  int[] int[] int[]  int[]! int[]! int"
     return compile_kernel(sweep_as_known, params, lift, merge)

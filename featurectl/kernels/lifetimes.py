@@ -46,9 +46,9 @@ class Histories(NamedTuple):
         return cls(order, bounds)
 
     @property
-    def newest(self) -> Ints:
-        """The index of each row's newest version."""
-        return self.order[self.bounds[1:] - 1]
+    def oldest(self) -> Ints:
+        """The index of each row's oldest version."""
+        return self.order[self.bounds[:-1]]
 
     def ends(self, since: Ints) -> Ints:
         """Returns each version's `UNTIL`: the earliest `since` of its row's later versions.

@@ -12,6 +12,7 @@ from featurectl.compiler.plan import Window
 from featurectl.compiler.types import INT_MIN
 from featurectl.kernels.columns import NO_HEAP, Bytes, Ints
 from featurectl.kernels.events import Bucket
+from featurectl.kernels.lifetimes import UNTIL, current
 from featurectl.kernels.partial_state import PartialState
 from featurectl.kernels.tables.stored import fill_tables
 from featurectl.kernels.tiles import Tiles
@@ -26,7 +27,8 @@ class PartialTiles:
     states: list[list[PartialState]]
     """For each series, the partial state of its count of events, which no tile lacks, and then that of each part."""
     newest: Ints
-    """The time of each key's newest event."""
+    """That of `Tiles`, for each key."""
+    has_versions: bool = False
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
@@ -36,8 +38,13 @@ class PartialTiles:
     def after(self, bucket: Bucket, clock: int) -> Self:
         """Returns the tiles with the next span's events too. The bucket has all the keys so far, and then new ones."""
         newest = np.concatenate((self.newest, np.full(len(bucket.keys) - len(self.newest), INT_MIN)))
-        with_events = np.flatnonzero(np.diff(bucket.bounds))
-        newest[with_events] = bucket.times[bucket.bounds[with_events + 1] - 1]
+        has_versions = UNTIL in bucket.columns
+        if has_versions:
+            bucket, latest = current(bucket)
+            newest = np.maximum(newest, latest)
+        else:
+            with_events = np.flatnonzero(np.diff(bucket.bounds))
+            newest[with_events] = bucket.times[bucket.bounds[with_events + 1] - 1]
         now = np.minimum(newest, clock)
         states = []
         for series, earlier in zip(self.layout.series, self.states, strict=True):
@@ -45,7 +52,7 @@ class PartialTiles:
             # This is `tiles.oldest_live`, for all the keys at once.
             since = (now - window.length) // window.step * window.step if window else np.full(len(now), INT_MIN)
             states.append([state.after(bucket, since) for state in earlier])
-        return replace(self, states=states, newest=newest)
+        return replace(self, states=states, newest=newest, has_versions=has_versions)
 
     def tiles(self) -> Tiles:
         """Returns what `build_tiles` would have made of all the events at once."""
@@ -59,6 +66,7 @@ class PartialTiles:
             if counter.step:
                 tiles[:, START] = all_tiles.times // counter.step * counter.step
             tiles[:, EVENTS] = counter.items.slots[:, 0]
+            tiles[:, series.revision_slot] = 0 if self.has_versions else tiles[:, EVENTS]
             for part, state in zip(series.parts, states, strict=True):
                 heap = _fill_part(tiles, all_tiles, part, state, heap)
             first.append(sum(map(len, blocks)) + all_tiles.bounds[:-1] * series.width)

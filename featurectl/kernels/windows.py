@@ -1,5 +1,6 @@
 """Computes the values of features at given times, from sorted events. This is the arithmetic of the join."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,14 +9,14 @@ import pyarrow as pa
 
 from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import Form, State, Table
-from featurectl.compiler.plan import Feature, Window
-from featurectl.kernels.as_known import Arrivals, as_known_kernel
+from featurectl.compiler.plan import Expr, Feature, Window
+from featurectl.kernels.as_known import Arrivals, Changes, as_known_kernel
 from featurectl.kernels.columns import Bools, Bytes, Ints
 from featurectl.kernels.events import Bucket, inputs_of
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.sorting import sort_groups
 from featurectl.kernels.sweep import sweep_kernel
-from featurectl.kernels.tables.entries import entries_of
+from featurectl.kernels.tables.entries import Entries, entries_of
 from featurectl.kernels.tables.sweep import sweep_tables
 
 
@@ -41,6 +42,7 @@ class WindowReader:
         self._starts: dict[Window | None, Ints] = {}
         self._stops: dict[bool, Ints] = {}
         self.arrivals: Arrivals | None = None
+        self._changes: Changes | None = None
 
     def hide_unarrived(self, arrived: Ints, horizons: Ints) -> None:
         """From now on, lets a request see only the events that arrived before its horizon.
@@ -54,14 +56,30 @@ class WindowReader:
         _seek_kernel()(arrival_times, self._bucket.bounds, self._groups, horizons[requests], 0, 1, seen_in_order)
         seen[requests] = seen_in_order
         self.arrivals = Arrivals(events, arrival_times, requests, seen)
+        self._changes = Changes(events, self._bucket.bounds, requests, seen)
+
+    def read_all(self, features: Mapping[str, Feature]) -> dict[str, Values | pa.Array]:
+        """Returns what `read` does for each feature. Where that takes a tree, those with one state share it."""
+        found = {}
+        by_state: dict[tuple[str, Expr | None, Expr | None, bool], dict[str, Feature]] = {}
+        for name, feature in features.items():
+            state = form_of(feature).state
+            if self._changes is None or isinstance(state, Table):
+                found[name] = self.read(feature)
+            else:
+                shared = (state.identity, feature.argument, feature.where, feature.inclusive)
+                by_state.setdefault(shared, {})[name] = feature
+        for sharing in by_state.values():
+            found |= zip(sharing, self._read_from_tree(list(sharing.values())), strict=True)
+        return {name: found[name] for name in features}
 
     def read(self, feature: Feature) -> Values | pa.Array:
         """Returns a feature's value for each request: as an Arrow array if its state is a table, or else as slots."""
         state = form_of(feature).state
         if isinstance(state, Table):
-            entries = entries_of(self._bucket, state, feature.argument, feature.where)
-            starts, stops = self.ranges(feature)
-            return sweep_tables(entries, feature, starts, stops, self.arrivals)
+            return self._read_table(feature, entries_of(self._bucket, state, feature.argument, feature.where))
+        if self._changes:
+            return self._read_from_tree([feature])[0]
         states, heap = self._sweep(feature, state)
         return self._finish(feature, states, heap)
 
@@ -79,6 +97,31 @@ class WindowReader:
             self._starts[window] = self._first_events(window) if window else self._bucket.bounds[self._groups]
         return self._starts[window]
 
+    def _read_table(self, feature: Feature, entries: Entries) -> pa.Array:
+        starts, stops = self.ranges(feature)
+        return sweep_tables(entries, feature, starts, stops, self.arrivals)
+
+    def _read_from_tree(self, features: list[Feature]) -> list[Values]:
+        """Returns the values of features that differ only in their windows, and in how they finish their state."""
+        bucket = self._bucket
+        first = features[0]
+        state = form_of(first).state
+        assert isinstance(state, State)
+        assert self._changes
+        values, marks, heap = inputs_of(bucket, state, first.argument, first.where)
+        windows = list(dict.fromkeys(feature.window for feature in features))
+        starts = np.concatenate([self.starts(window) for window in windows])
+        _, stops = self.ranges(first)
+        width = len(state.empty)
+        tree = np.empty(2 * width * int(np.diff(bucket.bounds).max(initial=0)), np.int64)
+        states = np.empty((len(windows), len(stops) * width), np.int64)
+        as_known_kernel(state)(
+            values, marks, bucket.times, bucket.bounds, *self._changes,
+            self._groups, starts, stops,
+            tree, states.reshape(-1), state.parameter,
+        )  # fmt: skip
+        return [self._finish(feature, states[windows.index(feature.window)], heap) for feature in features]
+
     def _sweep(self, feature: Feature, state: State) -> tuple[Ints, Bytes]:
         """Returns the slots of each request's state, end to end, and the heap that they refer to."""
         bucket = self._bucket
@@ -86,16 +129,7 @@ class WindowReader:
         values, marks, heap = inputs_of(bucket, state, feature.argument, feature.where)
         width = len(state.empty)
         states = np.empty(len(starts) * width, np.int64)
-        if self.arrivals is None:
-            sweep_kernel(state)(values, marks, bucket.times, starts, stops, states, width, state.parameter)
-        else:
-            tree = np.empty(2 * width * int(np.diff(bucket.bounds).max()), np.int64)
-            as_known_kernel(state)(
-                values, marks, bucket.times, bucket.bounds,
-                self.arrivals.events, self.arrivals.requests, self.arrivals.seen,
-                self._groups, starts, stops,
-                tree, states, state.parameter,
-            )  # fmt: skip
+        sweep_kernel(state)(values, marks, bucket.times, starts, stops, states, width, state.parameter)
         return states, heap
 
     def _finish(self, feature: Feature, states: Ints, heap: Bytes) -> Values:

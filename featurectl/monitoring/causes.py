@@ -5,6 +5,8 @@ source declares `@arrived` it is always due from its arrival, as it is in traini
 only the events that were due when it was served. If that gives the served value, the rest came late. If not, the logged
 count of events says how many were missing from the online row. The lag is how long the oldest of those had been due, so
 it is a lower bound.
+
+A version's own time is when it changed, and `missing_changes` says which of them a row lacked.
 """
 
 from collections.abc import Mapping
@@ -24,8 +26,10 @@ from featurectl.eventlog.log import ARRIVED, POSITION
 from featurectl.eventlog.reader import SourceReader
 from featurectl.kernels.columns import Bools, Ints, raw_values, whole
 from featurectl.kernels.events import Bucket
+from featurectl.kernels.lifetimes import ENDED_BY, FOREVER, KNOWN_UNTIL
 from featurectl.kernels.windows import Values, WindowReader
 from featurectl.monitoring.comparison import differing
+from featurectl.monitoring.missing_changes import EntityChanges
 from featurectl.monitoring.stored import Logged
 from featurectl.monitoring.tables import SERVED, TIME, events_column, newest_column
 from featurectl.offline.join import AsKnown, Join
@@ -55,7 +59,7 @@ class _Series(NamedTuple):
 class Diagnosis(AsKnown):
     """Finds the causes for rows that were served under one plan, by joining them again under that plan.
 
-    The join runs in the constructor, and calls `checked`, `arrivals` and `inspect` for each bucket of events.
+    The join runs in the constructor, and calls the methods of `AsKnown` for each bucket of events.
     """
 
     columns = (ARRIVED, POSITION)
@@ -71,20 +75,17 @@ class Diagnosis(AsKnown):
         self.leads = np.zeros(rows, np.int64)
         """For each row, how far ahead of the clock a served event's `@arrived` was, at the least."""
 
-        # `arrivals` sets these for each bucket, and `inspect` reads them.
-        self._is_overdue: Bools = np.zeros(0, np.bool_)
-        self._patience = 0
-        self._states_arrivals = False
-
         # These are by the name of a series.
         self._counters: dict[str, Feature] = {}
         self._served_counts: dict[str, Ints] = {}
+        self._served_newest: dict[str, Ints] = {}
         self._causes: dict[str, Ints] = {}
         for lookup in logged.service.lookups:
             for counter in counters(logged.plan.view(lookup.view)):
                 name = _Series(lookup.name, counter.name).name
                 self._counters[name] = counter
                 self._served_counts[name] = _integers(logged, events_column(lookup.name, counter.name))
+                self._served_newest[name] = _integers(logged, newest_column(lookup.name), INT_MIN)
                 self._causes[name] = np.full(rows, UNEXPLAINED)
 
         plan, service = _with_counters(logged.plan, logged.service)
@@ -109,24 +110,21 @@ class Diagnosis(AsKnown):
         """Refuses no log. A guessed arrival will do, since it only names a cause."""
         return log
 
-    def arrivals(self, log: SourceReader, bucket: Bucket) -> Ints:
-        """Returns the time from which each of a bucket's events was due."""
-        arrived = raw_values(bucket.columns[ARRIVED], np.int64)
-        positions = raw_values(bucket.columns[POSITION], np.int64)
-        # Nothing is on its way to put a file's events online, nor those that the store lacks even now.
-        from_file = np.searchsorted(log.file_bounds(), positions, "right") % 2 == 1
-        self._is_overdue = from_file | (positions >= self._reach(log))
-        self._patience = max(self._max_lag, _STREAM_PATIENCE if log.source.origin.is_streamed else 0)
-        self._states_arrivals = bool(log.source.arrived)
-        if self._states_arrivals:
+    def arrivals(self, log: SourceReader, happened: Ints, columns: Mapping[str, pa.Array]) -> Ints:
+        """Returns the time from which each of some events was due."""
+        arrived = raw_values(columns[ARRIVED], np.int64)
+        if log.source.arrived:
             return arrived
-        is_prompt = (arrived - bucket.times <= self._max_lag) & ~from_file
-        return np.where(is_prompt, np.minimum(arrived, bucket.times), arrived)
+        is_prompt = (arrived - happened <= self._max_lag) & ~_is_from_file(log, raw_values(columns[POSITION], np.int64))
+        return np.where(is_prompt, np.minimum(arrived, happened), arrived)
 
-    def inspect(self, rows: Ints, reader: WindowReader, values: Mapping[str, Values]) -> None:
+    def inspect(
+        self, log: SourceReader, bucket: Bucket, rows: Ints, reader: WindowReader, values: Mapping[str, Values]
+    ) -> None:
         """Compares the number of events that were due in each series with the number that was served."""
         assert reader.arrivals is not None
-        overdue_before = np.concatenate(([0], np.cumsum(self._is_overdue[reader.arrivals.events])))
+        is_overdue = self._is_overdue(log, raw_values(bucket.columns[POSITION], np.int64))
+        overdue_before = np.concatenate(([0], np.cumsum(is_overdue[reader.arrivals.events])))
         for name in values.keys() & self._served_counts.keys():
             due = values[name].slots
             missing = due - self._served_counts[name][rows]
@@ -136,11 +134,35 @@ class Diagnosis(AsKnown):
             first = stop - np.minimum(missing[short], due[short])
             short_rows = rows[short]
             lags = self.horizons[short_rows] - reader.arrivals.times[first]
-            is_behind = (overdue_before[stop] > overdue_before[first]) | (lags > self._patience)
-            self._causes[name][short_rows] = np.where(is_behind, BEHIND, IN_FLIGHT)
-            self.lags[short_rows] = np.maximum(self.lags[short_rows], np.where(is_behind, 0, lags))
-            if self._states_arrivals:
+            self._note_short(log, name, short_rows, lags, overdue_before[stop] > overdue_before[first])
+            if log.source.arrived:
                 self._find_early(name, rows, reader, -missing)
+
+    def inspect_versions(
+        self, log: SourceReader, bucket: Bucket, rows: Ints, groups: Ints, features: Mapping[str, Feature]
+    ) -> None:
+        """Compares the changes that were due with the newest that each served row had met."""
+        own, ending, known_until = (
+            raw_values(bucket.columns[name], np.int64) for name in (POSITION, ENDED_BY, KNOWN_UNTIL)
+        )
+        changes = EntityChanges(bucket, self._is_overdue(log, np.where(known_until == FOREVER, own, ending)))
+        for name in features.keys() & self._served_newest.keys():
+            lacked = changes.lacked(groups, self.horizons[rows], self._served_newest[name][rows], self._patience(log))
+            if log.source.arrived:
+                is_early = lacked.leads >= 0
+                self._note_early(name, rows[is_early], lacked.leads[is_early])
+            short = lacked.is_short
+            self._note_short(log, name, rows[short], lacked.lags[short], lacked.is_overdue[short])
+
+    def _note_short(self, log: SourceReader, name: str, rows: Ints, lags: Ints, is_overdue: Bools) -> None:
+        """Notes rows that lacked events of a series, the oldest of which had been due for `lags`."""
+        is_behind = is_overdue | (lags > self._patience(log))
+        self._causes[name][rows] = np.where(is_behind, BEHIND, IN_FLIGHT)
+        self.lags[rows] = np.maximum(self.lags[rows], np.where(is_behind, 0, lags))
+
+    def _note_early(self, name: str, rows: Ints, leads: Ints) -> None:
+        self._causes[name][rows] = AHEAD
+        self.leads[rows] = np.maximum(self.leads[rows], leads)
 
     def _find_early(self, name: str, rows: Ints, reader: WindowReader, surplus: Ints) -> None:
         """Finds the rows that were served events of the log before the arrival that those state."""
@@ -150,9 +172,15 @@ class Diagnosis(AsKnown):
         early = np.flatnonzero((surplus > 0) & log_has_enough)
         early_rows = rows[early]
         last_served = reader.arrivals.seen[early] + surplus[early] - 1
-        leads = reader.arrivals.times[last_served] - self.horizons[early_rows]
-        self._causes[name][early_rows] = AHEAD
-        self.leads[early_rows] = np.maximum(self.leads[early_rows], leads)
+        self._note_early(name, early_rows, reader.arrivals.times[last_served] - self.horizons[early_rows])
+
+    def _patience(self, log: SourceReader) -> int:
+        """Returns for how long an event may be on its way, and still be in flight."""
+        return max(self._max_lag, _STREAM_PATIENCE if log.source.origin.is_streamed else 0)
+
+    def _is_overdue(self, log: SourceReader, positions: Ints) -> Bools:
+        """Nothing is on its way to put a file's events online, nor those that the store lacks even now."""
+        return _is_from_file(log, positions) | (positions >= self._reach(log))
 
     def _reach(self, log: SourceReader) -> int:
         """Returns the place in the log from which the online rows have no events now."""
@@ -167,6 +195,11 @@ class Diagnosis(AsKnown):
                 if head.generation:
                     reached = min(reached, head.generation.position)
         return reached
+
+
+def _is_from_file(log: SourceReader, positions: Ints) -> Bools:
+    is_from_file: Bools = np.searchsorted(log.file_bounds(), positions, "right") % 2 == 1
+    return is_from_file
 
 
 def _integers(logged: Logged, name: str, null: int = 0) -> Ints:

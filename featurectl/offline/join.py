@@ -2,10 +2,13 @@
 
 For each `Scan`, the spine's rows are sorted by key and time, the events of those keys are read a bucket at a time, and
 the kernels sweep each bucket for its rows. The service's expressions are then computed from the features.
+A keyed source's events are versions, which come with their lifetimes (see `versions`).
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +22,13 @@ from featurectl.eventlog.reader import ARRIVED, Range, SourceReader
 from featurectl.kernels.columns import Ints, from_slots, known_in, raw_values, whole
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.expressions import Scope, service_outputs, service_schema
+from featurectl.kernels.lifetimes import SINCE
 from featurectl.kernels.sorting import number_keys
 from featurectl.kernels.tables.results import empty_result
+from featurectl.kernels.versions import VersionReader, chains
 from featurectl.kernels.windows import Values, WindowReader, value_of_nothing
 from featurectl.offline.buckets import read_buckets
+from featurectl.offline.versions import Arriving
 from featurectl.platform.errors import InputError
 
 
@@ -52,21 +58,33 @@ class AsKnown:
     """
 
     columns: tuple[str, ...] = (ARRIVED,)
-    """The columns that `arrivals` reads from a bucket."""
+    """The columns that `arrivals` reads."""
 
-    def __init__(self, horizons: Ints) -> None:
+    def __init__(self, horizons: Ints, has_horizons: bool = True) -> None:
         self.horizons = horizons
+        self.has_horizons = has_horizons
+        """False promises that the horizons are the rows' own times, which spares work on versions."""
 
     def checked(self, source: SourceReader, /) -> SourceReader:
         """Returns the reader to use. A user's table refuses if it has forgotten what it had at these horizons."""
         return source.as_known_from(int(self.horizons.min()))
 
-    def arrivals(self, source: SourceReader, bucket: Bucket, /) -> Ints:
-        """Returns when each of the bucket's events arrived."""
-        return raw_values(bucket.columns[ARRIVED], np.int64)
+    def arrivals(self, source: SourceReader, happened: Ints, columns: Mapping[str, pa.Array], /) -> Ints:
+        """Returns when some events arrived. `happened` has their times, or for versions when they changed.
 
-    def inspect(self, rows: Ints, windows: WindowReader, values: Mapping[str, Values], /) -> None:
+        It may be called from another thread.
+        """
+        return raw_values(columns[ARRIVED], np.int64)
+
+    def inspect(
+        self, source: SourceReader, bucket: Bucket, rows: Ints, windows: WindowReader, values: Mapping[str, Values], /
+    ) -> None:
         """Does nothing. It is called with each bucket's rows of the spine, and their values by `LOOKUP.FEATURE`."""
+
+    def inspect_versions(
+        self, source: SourceReader, bucket: Bucket, rows: Ints, groups: Ints, features: Mapping[str, Feature], /
+    ) -> None:
+        """Does nothing. It takes the place of `inspect` for a keyed source. `groups` has each row's key."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +139,7 @@ class Join:
         """
         times = raw_values(spine[time], np.int64)
         if known is None:
-            known = AsKnown(times)
+            known = AsKnown(times, has_horizons=False)
         features: dict[str, pa.Array] = {}
         for scan in self.scans:
             keys = [spine[name] for name in scan.request_columns]
@@ -144,27 +162,63 @@ class Join:
             reader = known.checked(reader)
         requests = _Requests(duck, key_indexes, key_count, times)
         features = list(wanted.values())
-        more = known.columns if known else ()
-        for bucket in read_buckets(
-            duck, reader, scan.key_columns, distinct_keys, features, needed(features, times), more
-        ):
-            rows, groups = requests.of_keys(bucket.keys)
-            windows = WindowReader(bucket, groups, times[rows])
-            for inclusive, some in by_inclusiveness(wanted).items():
-                sees_an_event = True
-                if known:
-                    arrivals = known.arrivals(reader, bucket)
-                    horizons = known.horizons[rows] + inclusive
-                    windows.hide_unarrived(arrivals, horizons)
-                    sees_an_event = bool(arrivals.min() < horizons.max())
-                if sees_an_event:
+        # Once versions have their lifetimes, only a caller that gives horizons still reads their arrivals.
+        more = known.columns if known and (known.has_horizons or not reader.source.key) else ()
+        arriving = Arriving(known.columns, partial(known.arrivals, reader), known.has_horizons) if known else None
+        within = needed(features, times)
+        sweep = _sweep_versions if reader.source.key else _sweep_events
+        for bucket in read_buckets(duck, reader, scan.key_columns, distinct_keys, features, within, more, arriving):
+            for swept in sweep(reader, bucket, *requests.of_keys(bucket.keys), times, wanted, known):
+                if swept.sees_an_event:
                     self.met.add(scan)
-                values = {name: windows.read(feature) for name, feature in some.items()}
-                for name, found in values.items():
-                    results[name].put(rows, found)
-                if known:
-                    known.inspect(rows, windows, values)
+                for name, found in swept.values.items():
+                    results[name].put(swept.rows, found)
         return {name: result.finish() for name, result in results.items()}
+
+
+class _Swept(NamedTuple):
+    """Some features' values for some rows of the spine."""
+
+    rows: Ints
+    values: dict[str, Values | pa.Array]
+    sees_an_event: bool
+
+
+def _sweep_events(
+    reader: SourceReader, bucket: Bucket, rows: Ints, groups: Ints,
+    times: Ints, wanted: Mapping[str, Feature], known: AsKnown | None,
+) -> Iterator[_Swept]:  # fmt: skip
+    """Answers a bucket's `rows`, whose keys there are `groups`. `times` has the time of every row of the spine."""
+    windows = WindowReader(bucket, groups, times[rows])
+    if not known:
+        yield _Swept(rows, windows.read_all(wanted), True)
+        return
+    arrivals = known.arrivals(reader, bucket.times, bucket.columns)
+    for inclusive, features in by_inclusiveness(wanted).items():
+        horizons = known.horizons[rows] + inclusive
+        windows.hide_unarrived(arrivals, horizons)
+        values = windows.read_all(features)
+        known.inspect(reader, bucket, rows, windows, values)
+        yield _Swept(rows, values, bool(arrivals.min() < horizons.max()))
+
+
+def _sweep_versions(
+    reader: SourceReader, bucket: Bucket, rows: Ints, groups: Ints,
+    times: Ints, wanted: Mapping[str, Feature], known: AsKnown | None,
+) -> Iterator[_Swept]:  # fmt: skip
+    """Does as `_sweep_events` does, for a bucket of versions."""
+    earliest = int(raw_values(bucket.columns[SINCE], np.int64).min())
+    for inclusive, features in by_inclusiveness(wanted).items():
+        sees_an_event = earliest < int(times[rows].max()) + inclusive
+        if not known or not known.has_horizons:
+            windows = VersionReader(bucket, groups, times[rows], features.values())
+            yield _Swept(rows, windows.read_all(features), sees_an_event)
+            continue
+        known.inspect_versions(reader, bucket, rows, groups, features)
+        for chain in chains(groups, known.horizons[rows]):
+            its_rows = rows[chain]
+            windows = VersionReader(bucket, groups[chain], times[its_rows], features.values(), known.horizons[its_rows])
+            yield _Swept(its_rows, windows.read_all(features), sees_an_event)
 
 
 def outputs_of(service: Service, spine: dict[str, pa.Array], time: str, features: dict[str, pa.Array]) -> pa.Table:

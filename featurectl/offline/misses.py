@@ -4,10 +4,12 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler import times
+from featurectl.compiler.plan import CHANGED, DELETED
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.reader import ARRIVED, POSITION, Range, SourceReader
 from featurectl.kernels.columns import raw_values
 from featurectl.offline.join import Join, Scan, needed
+from featurectl.offline.versions import may_count
 from featurectl.platform.workspace import Workspace
 
 # A few rows may well be all newcomers.
@@ -84,10 +86,14 @@ class Misses:
         spine_times = raw_values(spine[self._time], np.int64)
         within = needed(list(self._join.scans[scan].values()), spine_times)
         names = list(scan.key_columns)
-        where = ""
+        tests = ["true"]
         if scan.source in self._join.as_known:
             names.append(ARRIVED)
-            where = f"WHERE epoch_us({reader.field(ARRIVED)}) < {within.until:d}"
+            tests.append(f"epoch_us({reader.field(ARRIVED)}) < {within.until:d}")
+        if reader.source.key:
+            names += [CHANGED, DELETED]
+            tests.append(may_count(reader, within))
+        where = f"WHERE {' AND '.join(tests)}"
         events = reader.scan(duck, names, within)
         if events is None:
             return False
@@ -128,6 +134,14 @@ class Misses:
         spans = f"`{self._time}` is {of_spine}, and the events are {_span(oldest, reader.newest())}"
         if not reader.files(self._reach(scan)):
             return f"{spans}. Check the times, and the unit of any that were numbers"
+        if reader.source.key:
+            first_change = min(file.least(reader.field_ids[CHANGED]) for file in reader.files(self._reach(scan)))
+            if first_change >= self._last:
+                return (
+                    f"`{self._time}` is {of_spine}, and the versions in reach took effect only from "
+                    f"{_day(first_change)} on. A row counts from its `@changed` time, so load the earlier versions, "
+                    "or join later times"
+                )
         keys = f"that keys such as {self._example_keys[scan]} are written as in `{scan.source}`"
         if scan.source in self._join.as_known:
             return f"check {keys}, and that its events had arrived by then, since it is joined as known. {spans}"

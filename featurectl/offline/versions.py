@@ -15,7 +15,7 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import CHANGED, DELETED
 from featurectl.eventlog.duck import Duck, rows_per_batch
 from featurectl.eventlog.reader import POSITION, Range, SourceReader
-from featurectl.kernels.columns import Ints, arrow_type, raw_values, whole
+from featurectl.kernels.columns import Ints, raw_values, whole
 from featurectl.kernels.lifetimes import SINCE, UNTIL, Histories
 from featurectl.offline.dealing import KEY, WantedKeys, dealt, gathered, labels_in, part_count
 
@@ -34,22 +34,6 @@ class Arriving:
     """Returns the arrivals, given when the versions changed and those columns."""
     has_horizons: bool
     """Whether some request's horizon is not its time."""
-
-
-def newest_versions_of_all(duck: Duck, reader: SourceReader, names: Sequence[str]) -> Iterator[pa.Table]:
-    """Yields the newest version of every row, even if it is a delete, in tables of a bounded size.
-
-    They have the named columns, which may include `CHANGED`, `DELETED` and `POSITION`.
-    """
-    scanned = list(dict.fromkeys([*names, *ordering_columns(reader)]))
-    events = reader.scan(duck, scanned, Range())
-    if events is None:
-        return
-    types = reader.types
-    schema = pa.schema((name, arrow_type(types[name])) for name in names)
-    for part in _parts(duck, reader, scanned, events):
-        newest = part.select([reader.field(name) for name in names]).take(_histories(reader, part).newest)
-        yield newest.rename_columns(schema.names).cast(schema)
 
 
 def versions_of(

@@ -5,11 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from featurectl.compiler.layout import EVENTS, layout_of
-from featurectl.compiler.plan import CHANGED, DELETED
 from featurectl.eventlog import duck
 from featurectl.eventlog.reader import Range
 from featurectl.offline.tiles import all_tiles, tiles_of
-from featurectl.offline.versions import newest_versions_of_all
 from tests.support.scenarios import instant
 
 TEXT = """
@@ -66,14 +64,3 @@ def test_an_entity_that_its_rows_have_left_has_no_tiles_and_knows_when(opened):
     assert held == {"stays": (1, 20), "leaves": (0, 30), "deleted": (1, 11), "others": (56, 1)}
     keys = pa.table({"customer": ["leaves", "deleted", "unknown"]}).columns
     assert summary(view, tiles_of(connection, reader, view, keys, Range(since=11), 100)) == {"deleted": (0, 40)}
-
-
-def test_every_row_has_one_newest_version_even_if_it_is_a_delete(opened):
-    connection, reader, _ = opened
-    newest = pa.concat_tables(newest_versions_of_all(connection, reader, ["order", "at", CHANGED, DELETED]))
-    assert newest.num_rows == 59
-    assert [tuple(row.values()) for row in newest.sort_by("order").to_pylist()[:3]] == [
-        (1, instant(50), instant(30), False),
-        (2, instant(40), instant(40), True),
-        (3, instant(13), instant(20), False),
-    ]

@@ -3,6 +3,7 @@
 1. The driver checks the spine, and puts it in Ray's object store one slice at a time.
 2. `read_events`, a task for each group of a source's files, and `deal_requests`, a task for each slice, deal rows into
    buckets by a hash of the key. A source is read once for each different set of keys that the service looks it up by.
+   The versions of a keyed source first meet by their rows, as `versions` describes.
 3. `sweep`, a task for each bucket or each span of one, runs the local engine's kernels.
 4. `gather`, a task for each slice, restores the order, computes the service's expressions, and finishes the slice.
 
@@ -23,19 +24,21 @@ from featurectl.eventlog.reader import ARRIVED
 from featurectl.kernels.columns import Bytes, Ints, arrow_type, from_slots, raw_values, whole
 from featurectl.kernels.events import Bucket
 from featurectl.kernels.partial_state import PartialState, PartialStateReader, states_after
+from featurectl.kernels.versions import VersionReader
 from featurectl.kernels.windows import Values, WindowReader
 from featurectl.offline.join import AsKnown, Join, Scan, by_inclusiveness, needed, outputs_of
 from featurectl.offline.ray import shuffle
 from featurectl.offline.ray.session import Ref, put, start
 from featurectl.offline.ray.shuffle import TIE, Dealer, Events, Share, Sorted, ints, packed, unpacked
+from featurectl.offline.ray.versions import Versions, in_time_order, still_needed
 from featurectl.offline.spines import Slice
 from featurectl.platform.errors import InputError
 from featurectl.platform.settings import Settings
 
 # A request's tie is this plus its row, so it comes before every event that has its time.
 _FIRST_TIE = INT_MIN // 2
-# As-known rows each see their own events, so a span has no state to hand on, and a bucket is never cut. It may take
-# one part in this many of the setting `memory`.
+# As-known rows each see their own events, so a span has no state to hand on, and a bucket of events is never cut. It
+# may take one part in this many of the setting `memory`.
 _AS_KNOWN_SHARE = 8
 Finish = Callable[[pa.Table, pa.Table, pa.Table], list[Any]]
 """Makes a slice's results from its own columns, its typed ones, and the service's outputs."""
@@ -105,7 +108,14 @@ def _start_sweeps(
     reader = join.readers[scan.source]
     if as_known:
         reader = AsKnown(extremes).checked(reader)
-    events = Events(reader, scan.key_columns, features, needed(features, extremes), AsKnown.columns if as_known else ())
+    within = needed(features, extremes)
+    events: Events
+    if reader.source.key:
+        events = Versions(reader, scan.key_columns, features, within, as_known=as_known, by_first_sight=True)
+        sweep: Callable[..., list[Any]] = _sweep_versions
+    else:
+        events = Events(reader, scan.key_columns, features, within, AsKnown.columns if as_known else ())
+        sweep = _sweep
     dealer = Dealer.sized(events.total_bytes + spine.rows * join.bytes_per_row, settings)
     dealt_events = events.deal(dealer, settings)
     asking = _Asking(scan.request_columns, spine.time, inclusive, dealer, join.bytes_per_row)
@@ -118,12 +128,13 @@ def _start_sweeps(
         _, requests = share.sides
         if not requests:
             continue
-        spans = [_uncut(share, scan, settings)] if as_known else share.spans(dealer.task_bytes)
+        can_cut = reader.source.key or not as_known
+        spans = share.spans(dealer.task_bytes) if can_cut else [_uncut(share, scan, settings)]
         state = None
         for number, (event_pieces, request_pieces) in enumerate(spans, 1):
             goes_on = number < len(spans)
             arguments = (job, state, goes_on, len(event_pieces), *event_pieces, *request_pieces)
-            state, *answers = start(_sweep, 1 + len(spine.slices), *arguments)
+            state, *answers = start(sweep, 1 + len(spine.slices), *arguments)
             yield answers
 
 
@@ -187,32 +198,53 @@ def _sweep(job: _Sweep, earlier: _SoFar | None, goes_on: bool, event_pieces: int
     keys, (by_event, by_request) = shuffle.sort_together(earlier.keys if earlier else [], events, requests)
     bucket = shuffle.bucket_of(events, by_event)
 
-    answers: list[list[pa.Table]] = [[] for _ in job.slice_starts]
+    answers: list[Bytes | None] = [None] * len(job.slice_starts)
     if requests.num_rows:
-        table = _answer(job, earlier, bucket, requests, by_request)
-        slices = np.searchsorted(job.slice_starts, ints(table, TIE), "right") - 1
-        answers = shuffle.parted(table, slices, len(job.slice_starts))
+        groups, times = _asked(job, bucket, by_request)
+        windows = WindowReader(bucket, groups, times)
+        if earlier:
+            windows = PartialStateReader(bucket, groups, times, earlier.states)
+        if job.as_known:
+            windows.hide_unarrived(raw_values(bucket.columns[ARRIVED], np.int64), by_request.times)
+        answers = _answers(job, windows, requests, by_request)
 
     so_far = None
     if goes_on:
         states = earlier.states if earlier else {feature: PartialState.of(feature) for feature in job.wanted.values()}
         so_far = _SoFar(keys, dict(states_after(states, bucket)))
-    return [so_far, *map(packed, answers)]
+    return [so_far, *answers]
 
 
-def _answer(job: _Sweep, earlier: _SoFar | None, bucket: Bucket, requests: pa.Table, by: Sorted) -> pa.Table:
-    """Returns each request's row of the spine, under `TIE`, and its features."""
-    groups = np.repeat(bucket.keys, np.diff(by.bounds))
-    times = by.times - job.inclusive
-    windows = (
-        PartialStateReader(bucket, groups, times, earlier.states) if earlier else WindowReader(bucket, groups, times)
-    )
-    if job.as_known:
-        windows.hide_unarrived(raw_values(bucket.columns[ARRIVED], np.int64), times + job.inclusive)
-    columns = {TIE: ints(requests, TIE)[by.order] - _FIRST_TIE}
-    for name, feature in job.wanted.items():
-        columns[name] = _as_array(windows.read(feature), feature)
-    return pa.table(columns)
+def _sweep_versions(
+    job: _Sweep, earlier: Bytes | None, goes_on: bool, event_pieces: int, *pieces: Bytes | None
+) -> list[Any]:
+    """The task that does for versions what `_sweep` does for events.
+
+    A version cannot be taken out of a partial state, so a span hands on the versions themselves that still count.
+    """
+    versions = unpacked(earlier, *pieces[:event_pieces]) or job.no_events
+    requests = unpacked(*pieces[event_pieces:])
+    features = list(job.wanted.values())
+    answers: list[Bytes | None] = [None] * len(job.slice_starts)
+    if requests.num_rows:
+        _, (by_version, by_request) = shuffle.sort_together([], in_time_order(versions), requests)
+        bucket = shuffle.bucket_of(versions, by_version)
+        windows = VersionReader(bucket, *_asked(job, bucket, by_request), features)
+        answers = _answers(job, windows, requests, by_request)
+    return [packed([still_needed(versions, features)]) if goes_on else None, *answers]
+
+
+def _asked(job: _Sweep, bucket: Bucket, by: Sorted) -> tuple[Ints, Ints]:
+    """Returns each request's key in the bucket, and its time."""
+    return np.repeat(bucket.keys, np.diff(by.bounds)), by.times - job.inclusive
+
+
+def _answers(job: _Sweep, windows: WindowReader, requests: pa.Table, by: Sorted) -> list[Bytes | None]:
+    """Returns, for each slice of the spine, each of its requests' row, under `TIE`, and features."""
+    rows = ints(requests, TIE)[by.order] - _FIRST_TIE
+    columns = {name: _as_array(found, job.wanted[name]) for name, found in windows.read_all(job.wanted).items()}
+    slices = np.searchsorted(job.slice_starts, rows, "right") - 1
+    return list(map(packed, shuffle.parted(pa.table({TIE: rows} | columns), slices, len(job.slice_starts))))
 
 
 def _as_array(found: Values | pa.Array, feature: Feature) -> pa.Array:

@@ -38,7 +38,7 @@ TIME = "time"
 TIE = "tie"
 """Orders the rows that have the same time. No two rows have the same tie, unless their positions come with them."""
 _KEY_PREFIX = "key "
-_VALUE_PREFIX = "value "
+VALUE_PREFIX = "value "
 
 _MOST_TASK_BYTES = 128 << 20
 _SAMPLES_PER_TASK = 128
@@ -166,13 +166,21 @@ class Events:
 
     @property
     def total_bytes(self) -> int:
-        return self.reader.most_rows(self.within) * (self.row_bytes + self.extra_bytes_per_row)
+        return sum(file.rows for file in self.files()) * (self.row_bytes + self.extra_bytes_per_row)
 
-    def deal(self, dealer: Dealer, settings: Settings) -> list[list[Ref]]:
-        """Starts a task for each group of files, and returns each task's results of `Dealer.deal`."""
+    def files(self) -> Sequence[EventFile]:
+        """Returns the files to read."""
+        return self.reader.files(self.within)
+
+    def check_order(self, settings: Settings) -> None:
+        """Raises an InputError if the features depend on an order that the source has lost."""
         if depend_on_order(self.features):
             with _connect(settings.memory) as duck:
                 check_order(duck, self.reader, self.key_columns, self.features, self.within)
+
+    def deal(self, dealer: Dealer, settings: Settings) -> list[list[Ref]]:
+        """Starts a task for each group of files, and returns each task's results of `Dealer.deal`."""
+        self.check_order(settings)
         tasks = []
         for files in self._file_groups(dealer.task_bytes):
             share = replace(self, reader=self.reader.only(files))
@@ -183,7 +191,7 @@ class Events:
         groups: list[list[EventFile]] = []
         room = 0
         row_bytes = self.row_bytes
-        for file in self.reader.files(self.within):
+        for file in self.files():
             size = file.rows * row_bytes
             if not groups or size > room:
                 groups.append([])
@@ -191,6 +199,34 @@ class Events:
             groups[-1].append(file)
             room -= size
         return groups
+
+    @property
+    def scanned_columns(self) -> list[str]:
+        breaker = tie_breaker(self.reader, self.features)
+        order_columns = [POSITION, breaker] if breaker else [POSITION]
+        return list(dict.fromkeys([self.reader.source.time, *order_columns, *self.key_columns, *self.columns]))
+
+    def query(self, duck: Duck) -> str | None:
+        """Returns the SQL that reads the events, or None if there are none. Those with a null key are left out."""
+        scan = self.reader.scan(duck, self.scanned_columns, self.within)
+        if scan is None:
+            return None
+        return f"SELECT * FROM {scan} WHERE {self.reader.none_is_null(self.key_columns)}"
+
+    def typed(self, found: pa.Table) -> dict[str, pa.Array]:
+        """Returns the scanned columns of some rows of the `query`, by name."""
+        reader = self.reader
+        types = reader.types
+        return {name: whole(found[reader.field(name)]).cast(arrow_type(types[name])) for name in self.scanned_columns}
+
+    def as_dealt(self, found: pa.Table) -> pa.Table:
+        """Returns some rows of the `query` as a table that can be dealt."""
+        columns = self.typed(found)
+        times = raw_values(columns[self.reader.source.time], np.int64)
+        breaker = tie_breaker(self.reader, self.features)
+        if breaker:
+            return self.table(columns, times, as_ties(columns[breaker])).append_column(POSITION, columns[POSITION])
+        return self.table(columns, times, raw_values(columns[POSITION], np.int64))
 
     def none(self) -> pa.Table:
         """Returns a dealt table with no rows."""
@@ -203,7 +239,7 @@ class Events:
         """Returns events as a table that can be dealt."""
         table = keyed([columns[name] for name in self.key_columns], times, ties)
         for name in self.columns:
-            table = table.append_column(_VALUE_PREFIX + name, columns[name])
+            table = table.append_column(VALUE_PREFIX + name, columns[name])
         return table
 
 
@@ -215,27 +251,15 @@ def _connect(memory: int) -> Iterator[Duck]:
 
 
 def _read_events(events: Events, dealer: Dealer, memory: int) -> list[Census | Bytes | None]:
-    """The task that reads some files and deals their events. Those with a null key are left out."""
-    reader = events.reader
-    types = reader.types
-    breaker = tie_breaker(reader, events.features)
-    order_columns = [POSITION, breaker] if breaker else [POSITION]
-    names = list(dict.fromkeys([reader.source.time, *order_columns, *events.key_columns, *events.columns]))
-
-    def as_dealt(found: pa.Table) -> pa.Table:
-        columns = {name: whole(found[reader.field(name)]).cast(arrow_type(types[name])) for name in names}
-        times = raw_values(columns[reader.source.time], np.int64)
-        if breaker:
-            return events.table(columns, times, as_ties(columns[breaker])).append_column(POSITION, columns[POSITION])
-        return events.table(columns, times, raw_values(columns[POSITION], np.int64))
-
+    """The task that reads some files and deals their events."""
     with _connect(memory) as duck:
-        scan = reader.scan(duck, names, events.within)
-        if scan is None:
+        query = events.query(duck)
+        if query is None:
             return dealer.deal([], events.extra_bytes_per_row)
-        batch_rows = rows_per_batch([types[name] for name in names])
-        batches = duck.stream(f"SELECT * FROM {scan} WHERE {reader.none_is_null(events.key_columns)}", batch_rows)
-        return dealer.deal(map(as_dealt, gathered(batches, batch_rows)), events.extra_bytes_per_row)
+        types = events.reader.types
+        batch_rows = rows_per_batch([types[name] for name in events.scanned_columns])
+        chunks = gathered(duck.stream(query, batch_rows), batch_rows)
+        return dealer.deal(map(events.as_dealt, chunks), events.extra_bytes_per_row)
 
 
 class Share(NamedTuple):
@@ -350,6 +374,6 @@ def _end_to_end(parts: Sequence[pa.ChunkedArray]) -> pa.Array:
 
 def bucket_of(events: pa.Table, by: Sorted) -> Bucket:
     """Returns dealt events as the kernels take them, with every key that was numbered, even one with no events."""
-    names = [name for name in events.column_names if name.startswith(_VALUE_PREFIX)]
-    columns = {name.removeprefix(_VALUE_PREFIX): whole(events[name]).take(by.order) for name in names}
+    names = [name for name in events.column_names if name.startswith(VALUE_PREFIX)]
+    columns = {name.removeprefix(VALUE_PREFIX): whole(events[name]).take(by.order) for name in names}
     return Bucket(np.arange(len(by.bounds) - 1), by.bounds, by.times, columns)

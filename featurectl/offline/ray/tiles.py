@@ -15,6 +15,7 @@ from featurectl.kernels.tiles import build_tiles
 from featurectl.offline.ray import shuffle
 from featurectl.offline.ray.session import in_order, start
 from featurectl.offline.ray.shuffle import Dealer, Events, unpacked
+from featurectl.offline.ray.versions import Versions
 from featurectl.offline.tiles import KeyedTiles, held_range
 from featurectl.platform.settings import Settings
 
@@ -34,7 +35,8 @@ def tiles_on_ray(
     key_columns = [key.column for key in view.keys]
     # At worst every event has tiles of its own, but most share theirs, or are in none that is still live.
     tile_bytes = sum(series.tile_bytes(1) for series in layout.series) // 4
-    events = Events(reader, key_columns, view.features, held_range(reader, until), extra_bytes_per_row=tile_bytes)
+    kind = Versions if reader.source.key else Events
+    events = kind(reader, key_columns, view.features, held_range(reader, until), extra_bytes_per_row=tile_bytes)
     dealer = Dealer.sized(events.total_bytes, settings)
     job = _Build(layout, events.none(), clock, finish)
     results = []

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from featurectl.offline.ray import shuffle
+from featurectl.offline.ray import join, shuffle, tiles, versions
 from featurectl.offline.ray.session import private_ray
 
 shares_ray = pytest.mark.xdist_group("ray")
@@ -38,6 +38,20 @@ def ray_cluster():
 def task_bytes(ray_cluster, monkeypatch):
     """Makes tasks so small that a little data needs many."""
     return lambda size: monkeypatch.setattr(shuffle, "_MOST_TASK_BYTES", size)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Records the function and the arguments of each task that is started."""
+    calls = []
+    for module in (shuffle, join, tiles, versions):
+
+        def start(function, results, *arguments, real=module.start):
+            calls.append((function, arguments))
+            return real(function, results, *arguments)
+
+        monkeypatch.setattr(module, "start", start)
+    return calls
 
 
 @contextmanager

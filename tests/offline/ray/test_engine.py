@@ -70,20 +70,6 @@ def online(store):
     return store.get_online_features("s", {"k": KEYS}, END)
 
 
-@pytest.fixture
-def started(monkeypatch):
-    """Records the function and the arguments of each task that is started."""
-    calls = []
-    for module in (shuffle, join, tiles):
-
-        def start(function, results, *arguments, real=module.start):
-            calls.append((function, arguments))
-            return real(function, results, *arguments)
-
-        monkeypatch.setattr(module, "start", start)
-    return calls
-
-
 def test_every_aggregate_agrees_with_the_oracle(task_bytes, started, applied, redis_url):
     scenario = Scenario("ray")
     scenario.cover(WINDOWS)
