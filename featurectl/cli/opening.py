@@ -3,6 +3,7 @@
 The imports are inside the functions, so that `--help`, `check` and `fmt` do not wait for the engines.
 """
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,9 @@ def open_store() -> "FeatureStore":
     """Returns the Python front of the project, through which most commands work."""
     from featurectl.store import FeatureStore
 
-    return FeatureStore()
+    store = FeatureStore()
+    store._project.repair_seconds = math.inf  # A repair ends with the command, so no later try would fare better.
+    return store
 
 
 def open_project() -> "Project":

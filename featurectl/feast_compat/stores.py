@@ -26,6 +26,7 @@ from featurectl.feast_compat.feast_protocol import Projection
 from featurectl.formats.frames import frame_of
 from featurectl.formats.plain import as_column, plain_values
 from featurectl.offline.stamps import hashes_on, stamped
+from featurectl.operations.mender import Mender
 from featurectl.platform.errors import InputError, first_line
 from featurectl.project import Project
 from featurectl.project.lookups import Lookups
@@ -52,7 +53,7 @@ def _project(root: Path) -> Project:
 
 @cache
 def _lookups(root: Path) -> Lookups:
-    return Lookups(_project(root))
+    return Lookups(_project(root), Mender(_project(root)))
 
 
 def _root(config: Any, store: Any) -> Path:

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import View
-from featurectl.compiler.times import EARLIEST
 from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.reader import Range, SourceReader
 from featurectl.kernels.columns import whole
@@ -17,7 +15,6 @@ from featurectl.offline.buckets import read_buckets
 KeyedTiles = tuple[list[pa.Array], Tiles]
 """Some entities' keys, as one array for each key column, and their tiles."""
 _KEYS_PER_PASS = 5_000_000
-_OLDEST = "oldest"
 
 
 def all_tiles(duck: Duck, reader: SourceReader, view: View, until: int | None, clock: int) -> Iterator[KeyedTiles]:
@@ -43,36 +40,6 @@ def all_tiles(duck: Duck, reader: SourceReader, view: View, until: int | None, c
 def held_range(reader: SourceReader, until: int | None) -> Range:
     """Returns the events of rows that are held at `until`. As in a join, those that state a later arrival are out."""
     return Range(until=until, arrived=until if reader.source.arrived else None)
-
-
-def touched_keys(duck: Duck, reader: SourceReader, view: View, new: Range, limit: int) -> pa.Table:
-    """Returns up to `limit` keys that have `new` events. A last column has the time of each key's oldest such event."""
-    events = _events_with_keys(duck, reader, view, new)
-    if events is None:
-        return pa.table({})
-    keys = _key_fields(reader, view)
-    oldest = f"epoch_us(min({reader.field(reader.source.time)})) AS {_OLDEST}"
-    return duck.fetch(f"SELECT {keys}, {oldest} FROM {events} GROUP BY {keys} LIMIT {limit:d}")
-
-
-def touched_tiles(
-    duck: Duck, reader: SourceReader, view: View, touched: pa.Table, clock: int, whole_rows: bool = False
-) -> Iterator[KeyedTiles]:
-    """Yields every tile that the new events fall in, made whole from all of its events, and perhaps some others.
-
-    `touched` is from `touched_keys`. With `whole_rows`, the others are all that those keys' rows should have.
-    """
-    if not touched.num_rows:
-        return
-    layout = layout_of(view)
-    since = None
-    if layout.expiry is not None:
-        oldest = pc.min(touched[_OLDEST]).as_py()
-        if whole_rows:
-            oldest = layout.first_counted(oldest)
-        step = max(series.window.step for series in layout.series if series.window)
-        since = max(oldest // step * step, EARLIEST)
-    yield from tiles_of(duck, reader, view, touched.drop_columns(_OLDEST).columns, Range(since), clock)
 
 
 def _key_fields(reader: SourceReader, view: View) -> str:

@@ -78,6 +78,12 @@ def next_entry(ring_key: bytes, cursor: str, prefix: bytes, keys: Sequence[bytes
     return following, Writes([entry_key(ring_key, number)], [entry], _ENTRY_LIFE)
 
 
+def cleared(ring_key: bytes, cursor: str) -> tuple[str, Writes]:
+    """Returns the cursor that follows, and the writes that delete a ring's entries. Readers then find a gap."""
+    following = f"{number_of(cursor) + 1}-{secrets.token_hex(4)}"
+    return following, Writes.deleting([entry_key(ring_key, number) for number in range(RING_SIZE)])
+
+
 def changed_keys(entries: Sequence[bytes], start: str, end: str) -> list[bytes] | None:
     """Returns the keys that these entries list, without their prefix.
 

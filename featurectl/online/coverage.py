@@ -4,20 +4,22 @@ The store keeps a list of the generation's keys, each with the time of its newes
 only if that event would have counted in it, or if the list itself is gone. Otherwise it reads as an entity with no
 events. `status` and the `materialize` command look for every listed row, and a `push` only for those that it changes.
 
-`push` and `materialize` write a row that is gone again whole, from the log. A stream's writer has only the new tiles.
-It leaves an evicted row missing. It begins an expired one again, and if the lost tiles were in the new event's window,
-it notes in the list that lookups so far back must fail.
+Whoever meets an evicted row makes it again from the log. `push` and `materialize` do so for an expired row too. A
+stream's writer begins that one again from the new tiles, and if the lost ones were in the new event's window, it notes
+in the list that lookups so far back must fail.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain, compress
 
 from featurectl.compiler import times
 from featurectl.compiler.layout import Layout, layout_of
 from featurectl.compiler.plan import View
 from featurectl.kernels.columns import Ints
 from featurectl.online.generations import Generations, has_key_list
+from featurectl.online.keys import Key
 from featurectl.online.rows import DamagedRowError, newest_of
-from featurectl.online.stores.base import NEVER, Listing, Wanted, Writes
+from featurectl.online.stores.base import NEVER, UNKNOWN, Listing, Wanted, Writes
 from featurectl.platform.errors import FeaturectlError, InputError
 
 _GRACE = 30 * times.MINUTE
@@ -83,6 +85,12 @@ class Coverage:
         newest_expired = (times.now() - self.expiry + times.MAX_AHEAD) // times.SECOND
         return [NEVER if row else newest_expired for row in rows]
 
+    def is_lost(self, row: bytes, lacking: float) -> bool:
+        """Takes what `read` has said of a row, and returns whether the list shows that it is gone before its time."""
+        if row or lacking in (NEVER, UNKNOWN):
+            return False
+        return self.expiry is None or lacking >= self.first_needed(recent_past())
+
     def lacks(self, at: int) -> bool:
         """Returns whether any row lacks an event that counts at `at`. It visits every row."""
         if not self._has_list:
@@ -112,16 +120,21 @@ class Coverage:
     def writes(self, keys: Sequence[bytes], rows: Sequence[bytes], lacking: Sequence[float] = ()) -> Writes:
         """Returns the writes that change rows in place. `lacking` has the newest event that each of them may lack.
 
-        A row that lacks events which still count is listed but not written, so that lookups of it go on failing.
+        An empty row is deleted, and leaves the list. A row that lacks events which still count is listed but not
+        written, so that lookups of it go on failing.
         """
         if not self._has_list:
             return Writes(keys, rows, self.expiry)
-        listing = listed(self.prefix, keys, newest_of(rows))
+        if all(rows):
+            listing = listed(self.prefix, keys, newest_of(rows))
+        else:
+            listing = listed(self.prefix, list(compress(keys, rows)), newest_of(list(filter(None, rows))))
+            listing = listing._replace(removed=[key for key, row in zip(keys, rows, strict=True) if not row])
         if self.expiry is not None:
             listing = listing._replace(expired_before=(times.now() - self.expiry) // times.SECOND)
         gaps = {
             key: lacked
-            for key, newest, lacked in zip(keys, listing.newest, lacking, strict=False)
+            for key, newest, lacked in zip(listing.keys, listing.newest, compress(lacking, rows), strict=False)
             if lacked != NEVER and lacked >= self.first_needed(newest * times.SECOND)
         }
         if not gaps:
@@ -131,8 +144,8 @@ class Coverage:
         kept = {key: row for key, row in zip(keys, rows, strict=True) if key in expired or key not in gaps}
         return Writes(list(kept), list(kept.values()), self.expiry, listing._replace(gaps=expired))
 
-    def error(self, view: str, at: int | None, is_streamed: bool = False) -> FeaturectlError:
-        """Returns the error for a lookup that needs an event which the rows may lack."""
+    def error(self, view: str, at: int | None, is_streamed: bool = False, keys: Sequence[Key] = ()) -> FeaturectlError:
+        """Returns the error for a lookup that needs an event which the rows may lack. `keys` are those known lost."""
         if at is not None and self.may_need_expired(at):
             hint = hint_for_past(at, is_streamed)
             if self.lacks_list:
@@ -146,6 +159,8 @@ class Coverage:
             f"the online store {self._store.name} has lost rows of view `{view}`, as when Redis evicts keys",
             "set its maxmemory-policy to noeviction and give it enough memory, "
             "then run `featurectl materialize --rebuild`",
+            view,
+            keys,
         )
 
 
@@ -154,20 +169,21 @@ def with_lost_rows(generations: Generations, views: Sequence[View]) -> set[View]
 
     It visits every row, because Redis's count of evictions starts again at a restart or a failover.
     """
-    return set(_served_where(Coverage.has_lost_rows, generations, views))
-
-
-def without_key_lists(generations: Generations, views: Sequence[View]) -> set[View]:
-    """Returns the views of which some store could lose rows unnoticed."""
-    return set(_served_where(lambda coverage: coverage.lacks_list, generations, views))
-
-
-def _served_where(test: Callable[[Coverage], bool], generations: Generations, views: Sequence[View]) -> Iterator[View]:
-    """Yields a view for each of its generations, live or held and in any store, that passes the test."""
+    found = set()
     for in_store in generations.each.values():
         for view, (live, held) in zip(views, in_store.head_pairs(views), strict=True):
             for generation in filter(None, (live.generation, held.generation)):
                 coverage = Coverage(in_store, layout_of(view), generation.id, is_held=generation.until is not None)
                 # A generation that has been replaced meanwhile loses its rows by design.
-                if test(coverage) and generation.id in in_store.serving([view]):
-                    yield view
+                if coverage.has_lost_rows() and generation.id in in_store.serving([view]):
+                    found.add(view)
+    return found
+
+
+def built_by_earlier_version(generations: Generations, views: Sequence[View]) -> set[View]:
+    """Returns the views of which some store has rows in an old format. They may also lack a key list."""
+    pairs = chain.from_iterable(zip(views, one.head_pairs(views), strict=True) for one in generations.each.values())
+    return {view for view, pair in pairs if any(head.generation and head.generation.has_old_rows for head in pair)}
+
+
+without_key_lists = built_by_earlier_version

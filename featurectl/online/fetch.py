@@ -9,7 +9,7 @@ missed nothing. Any other miss costs a second round trip.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 from featurectl.compiler import times
@@ -18,7 +18,7 @@ from featurectl.compiler.plan import View
 from featurectl.online.coverage import Coverage
 from featurectl.online.generations import Generations
 from featurectl.online.heads import Floors, Generation, generation_for, gone_back, has_gone_back, parse_head
-from featurectl.online.keys import Key, row_keys
+from featurectl.online.keys import Key, row_keys, stored_keys
 from featurectl.online.stores.base import NEVER, Wanted
 
 _FEW_KEYS = 64
@@ -141,7 +141,10 @@ class Fetcher:
         start = 0
         for view, coverage, part in zip(self._views, seen.coverages, wanted, strict=True):
             stop = start + len(part.keys)
-            newest = max(coverage.lacking(rows[start:stop], lacking[start:stop]), default=NEVER)
+            its_lacking = coverage.lacking(rows[start:stop], lacking[start:stop])
+            newest = max(its_lacking, default=NEVER)
             if newest != NEVER and newest >= coverage.first_needed(time):
-                raise coverage.error(view.name, at, view.name in self._streamed)
+                lost = compress(part.keys, map(coverage.is_lost, rows[start:stop], its_lacking))
+                keys = stored_keys([key[len(part.prefix) :] for key in lost], [key.type for key in view.keys])
+                raise coverage.error(view.name, at, view.name in self._streamed, keys)
             start = stop

@@ -207,7 +207,8 @@ class Generations:
         new_heads = Writes(
             [advance.head.key for advance in advances], [dump_head(advance.generation) for advance in advances]
         )
-        feed_records, feed_writes = self._feed_changes(advances)
+        changed = {advance.generation.id: advance.rows.keys for advance in advances if advance.generation}
+        feed_records, feed_writes = self._feed_changes(changed)
 
         expected = {self.roster_key: stored_roster, **seals, **old_heads, **feed_records}
         writes = [advance.rows for advance in advances]
@@ -218,13 +219,34 @@ class Generations:
             return False
         return self.switch(advances, seals)  # A replica that has just opened a feed is no rival.
 
-    def _feed_changes(self, advances: Sequence[Advance]) -> tuple[dict[bytes, bytes], list[Writes]]:
+    # The change feeds
+
+    def announce(self, generation_id: str, keys: Sequence[bytes]) -> None:
+        """Tells the generation's replicas, if it has any, that these rows have been written."""
+        while True:
+            records, writes = self._feed_changes({generation_id: keys})
+            if not writes or self.store.swap(records, writes):
+                return
+
+    def clear_feeds(self, views: Sequence[View]) -> None:
+        """Deletes the keys that `materialize` and repairs have listed in these views' feeds. Replicas load afresh."""
+        for generations in self.each.values():
+            for head in generations.heads(views):
+                if head.generation:
+                    generations._clear_ring(self.progress_key(head.generation.id, change_feed.LOG_RING))
+
+    def _clear_ring(self, ring_key: bytes) -> None:
+        while True:
+            [stored] = self.store.records([ring_key])
+            if not stored:
+                return
+            cursor, entries = change_feed.cleared(ring_key, parse_record(stored).get("cursor", ""))
+            if self.store.swap({ring_key: stored}, [entries, Writes([ring_key], [dump_record({"cursor": cursor})])]):
+                return
+
+    def _feed_changes(self, keys_by_id: Mapping[str, Sequence[bytes]]) -> tuple[dict[bytes, bytes], list[Writes]]:
         """Returns the change feeds' records as they are, and the writes that tell open feeds of the changed rows."""
-        changed = [
-            (advance.generation.id, advance.rows.keys)
-            for advance in advances
-            if advance.generation and advance.rows.keys
-        ]
+        changed = [(generation_id, row_keys) for generation_id, row_keys in keys_by_id.items() if row_keys]
         keys = []
         for generation_id, _ in changed:
             keys += [self.feed_key(generation_id), self.progress_key(generation_id, change_feed.LOG_RING)]

@@ -3,10 +3,18 @@
 How far each partition of the stream has got is kept in the online store, and changes in the same step as the rows.
 So a store that comes back from a crash without its last writes also says where to resume, and this writer needs no
 floor. All of an entity's tiles are in one partition, which makes that record a lock on its rows too.
+
+A row that is damaged or lost is made again from the log, which by then has every event that Flink has seen, and the
+tiles are merged into that.
 """
 
+import math
+import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import compress, count, repeat
 
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
@@ -17,8 +25,14 @@ from featurectl.online.coverage import Coverage
 from featurectl.online.generations import Generations, is_enrolled, parse_roster
 from featurectl.online.keys import Key, row_keys
 from featurectl.online.records import dump_record, parse_record
-from featurectl.online.rows import RowFormat
+from featurectl.online.repairs import MakeTiles, rows_from_log
+from featurectl.online.rows import DamagedRowError, RowFormat
 from featurectl.online.stores.base import NEVER, Writes
+from featurectl.platform.errors import FeaturectlError
+from featurectl.platform.telemetry.repairs import logger, note_repair
+
+_RETRY_SECONDS = 10
+"""After the log has failed, rows are left damaged for this long, so that it does not hold up every batch."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +48,14 @@ class Progress:
 class TileWriter:
     """Writes one view's tiles to the generation with a given id, in one store."""
 
-    def __init__(self, generations: Generations, view: View, generation: str) -> None:
+    def __init__(
+        self, generations: Generations, view: View, generation: str, make_tiles: MakeTiles | None = None
+    ) -> None:
+        """`make_tiles` reads the log, once that has all that has passed the gate. Without it, no row is repaired."""
         layout = layout_of(view)
+        self._view = view
+        self._make_tiles = make_tiles
+        self._repairs_from = -math.inf
         self._generations = generations
         self._generation_id = generation
         self._prefix = generations.row_prefix(generation)
@@ -73,8 +93,7 @@ class TileWriter:
             return False
 
         clock = times.now()
-        merged = self._format.merge(rows, self._format.pack(tiles), clock)
-        writes = [self._coverage.writes(stored_keys, merged, self._lacking(stored_keys, rows))]
+        writes = self._row_writes(keys, stored_keys, rows, self._format.pack(tiles), clock)
 
         cursors = {partition: progress[partition].cursor for partition in partitions}
         if feed := parse_record(records[self._feed_key]):
@@ -89,6 +108,44 @@ class TileWriter:
         moved = [dump_record(asdict(Progress(end[partition], clock, cursors[partition]))) for partition in partitions]
         writes.append(Writes(list(map(self._progress_key, partitions)), moved))
         return self._generations.store.swap(records, writes)
+
+    def _row_writes(
+        self, keys: Sequence[Key], stored_keys: list[bytes], rows: list[bytes], incoming: list[bytes], clock: int
+    ) -> list[Writes]:
+        """Returns the writes of the stored rows with the incoming ones merged in."""
+        lacking = self._lacking(stored_keys, rows)
+        lost = list(compress(count(), map(self._coverage.is_lost, rows, lacking)))
+        if not lost:
+            with suppress(DamagedRowError):
+                return [self._coverage.writes(stored_keys, self._format.merge(rows, incoming, clock), lacking)]
+
+        damaged = list(compress(count(), self._format.damaged(rows)))
+        broken = lost + damaged
+        remade = self._remake([keys[place] for place in broken])
+        for place, row in zip(broken, remade or repeat(b""), strict=False):
+            rows[place] = row
+            if lacking:
+                lacking[place] = NEVER
+        writes = [self._coverage.writes(stored_keys, self._format.merge(rows, incoming, clock), lacking)]
+        if remade:
+            note_repair(self._view.name, "lost", len(lost))
+            note_repair(self._view.name, "damaged", len(damaged))
+        else:
+            # Their bytes must change, or a repair that read the log before these tiles' events would replace them.
+            marks = [b"damaged " + secrets.token_hex(8).encode() for _ in broken]
+            writes.append(Writes([stored_keys[place] for place in broken], marks, self._coverage.expiry))
+        return writes
+
+    def _remake(self, keys: Sequence[Key]) -> list[bytes] | None:
+        """Returns these entities' rows from the log, or None if that cannot be read now."""
+        if self._make_tiles is None or time.monotonic() < self._repairs_from:
+            return None
+        try:
+            return rows_from_log(self._view, keys, self._make_tiles)
+        except (FeaturectlError, OSError) as error:
+            logger.error("rows of view `%s` could not be repaired: %s", self._view.name, error)
+            self._repairs_from = time.monotonic() + _RETRY_SECONDS
+            return None
 
     def _lacking(self, keys: Sequence[bytes], rows: Sequence[bytes]) -> list[float]:
         """Returns the newest event that each row lacks. A tile brings back only its own part of a row that is gone."""

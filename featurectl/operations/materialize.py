@@ -1,12 +1,16 @@
 """`materialize`, which brings the online rows up to the log."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from featurectl.compiler.plan import Source, View
-from featurectl.online.coverage import with_lost_rows, without_key_lists
+from featurectl.compiler.plan import Plan, Source, View
+from featurectl.eventlog.reader import Correction
+from featurectl.online.coverage import built_by_earlier_version, with_lost_rows
 from featurectl.online.generations import Generations
+from featurectl.online.repairs import repairs_of
 from featurectl.operations import garbage, stream_jobs
-from featurectl.operations.materializer import Goal, Materialized, Materializer
+from featurectl.operations.materializer import Goal, Materialized, Materializer, floors_after
+from featurectl.operations.repair import repair
 from featurectl.platform.errors import InputError
 from featurectl.project import Project
 from featurectl.streaming import catchup
@@ -25,44 +29,92 @@ def materialize(
     """Brings the live rows of every view, or of those that `source` feeds, up to the log. Returns a report of each.
 
     With `until` it also holds rows at that instant, and otherwise it releases any held rows. With `verify` it checks
-    what it keeps: that the stores have lost no rows, and that the Flink jobs make progress. `announce` is given the
-    name of each view that gets a new generation.
+    what it keeps: that no row is lost, damaged or in an old format, and that the Flink jobs make progress. `announce`
+    is given the name of each view that gets a new generation.
     """
     project.applied()  # This refuses a folder with no plan, before the lock leaves a file in it.
     with project.workspace.turn("online"):
-        applied = project.applied()  # An apply may have had the lock meanwhile.
-        plan = applied.plan
-        sources = [one for one in plan.sources if source in (None, one.name)]
-        stream = project.stream_of(*sources)
-        streaming_sources = [one for one in sources if one.origin.is_streamed] if stream else []
-        if until is not None:
-            _refuse_to_hold(streaming_sources)
+        return _materialize(project, until, rebuild, announce, source, verify=verify, engine=engine)
 
-        views = list(plan.views) if source is None else plan.views_fed_by(source)
-        streaming_views = [view for view in views if plan.source_of(view) in streaming_sources]
-        generations = project.generations(applied.namespace)
-        to_rebuild = _views_to_rebuild(generations, views, rebuild, verify)
 
-        floors = project.registry.floors
-        materializer = Materializer(project.workspace, project.logs, generations, plan, announce, engine, floors)
-        goals = [Goal(view, until, view in to_rebuild) for view in views if view not in streaming_views]
-        reports = materializer.reach(goals)
+def correct(
+    project: Project, source: str, corrections: Sequence[Correction], announce: Callable[[str], None]
+) -> list[Materialized]:
+    """Brings the rows of the views that `source` feeds up to its log, which has had these corrections, oldest first.
 
-        if stream:
-            stream.create_topics(streaming_sources)
-            if verify:
-                for streaming_source in streaming_sources:
-                    catchup.flush(stream, streaming_source)
-            reports += stream_jobs.ensure_jobs(stream, plan, streaming_views, to_rebuild, announce, verify=verify)
-            stream_jobs.await_gates(stream, streaming_sources)
+    Held rows stay held, and are corrected too. Callers must have had the workspace's `online` lock since before the
+    first of them was committed. A view that has missed any other correction, as after a kill, gets a new generation.
+    """
+    applied = project.applied()
+    until = project.generations(applied.namespace).holds(applied.plan.views_fed_by(source)).get(source)
+    if project.stream_of(applied.plan.source(source)):
+        until = None
+    return _materialize(project, until, False, announce, source, verify=False, corrections=corrections)
 
-        may_have_replaced_jobs = stream is not None and any(report.rebuilt for report in reports)
-        if source is None or may_have_replaced_jobs:
-            garbage.collect(project)
-        elif materializer.has_left_garbage:
-            in_use = project.applied().plan.views
-            generations.collect(in_use, in_use)
+
+def _materialize(
+    project: Project,
+    until: int | None,
+    rebuild: bool,
+    announce: Callable[[str], None],
+    source: str | None,
+    *,
+    verify: bool,
+    engine: str = "local",
+    corrections: Sequence[Correction] = (),
+) -> list[Materialized]:
+    applied = project.applied()  # An apply may have had the lock meanwhile.
+    plan = applied.plan
+    sources = [one for one in plan.sources if source in (None, one.name)]
+    stream = project.stream_of(*sources)
+    streaming_sources = [one for one in sources if one.origin.is_streamed] if stream else []
+    if until is not None:
+        _refuse_to_hold(streaming_sources)
+
+    views = list(plan.views) if source is None else plan.views_fed_by(source)
+    streaming_views = [view for view in views if plan.source_of(view) in streaming_sources]
+    generations = project.generations(applied.namespace)
+    to_rebuild = _views_to_rebuild(generations, views, rebuild, verify)
+
+    floors = project.registry.floors
+    materializer = Materializer(
+        project.workspace, project.logs, generations, plan, announce, engine, floors, corrections
+    )
+    goals = [Goal(view, until, view in to_rebuild) for view in views if view not in streaming_views]
+    reports = materializer.reach(goals)
+
+    if stream:
+        stream.create_topics(streaming_sources)
+        if verify:
+            for streaming_source in streaming_sources:
+                catchup.flush(stream, streaming_source)
+        old_heads = generations.heads(streaming_views)
+        reports += stream_jobs.ensure_jobs(stream, plan, streaming_views, to_rebuild, announce, verify=verify)
+        # A store that went back to before a job was replaced would serve rows that no writer feeds.
+        moves = zip(streaming_views, old_heads, generations.heads(streaming_views), strict=True)
+        floors.note({view.name: floors_after(old, new.generation) for view, old, new in moves})
+        stream_jobs.await_gates(stream, streaming_sources)
+
+    if verify:
+        reports = [_with_repairs(project, generations, plan, report) for report in reports]
+
+    may_have_replaced_jobs = stream is not None and any(report.rebuilt for report in reports)
+    if source is None or may_have_replaced_jobs:
+        garbage.collect(project)
+    elif materializer.has_left_garbage:
+        in_use = project.applied().plan.views
+        generations.collect(in_use, in_use)
     return sorted(reports, key=lambda report: report.view)
+
+
+def _with_repairs(project: Project, generations: Generations, plan: Plan, report: Materialized) -> Materialized:
+    """Repairs the damaged rows of a view that has kept a generation, and adds them to its report."""
+    if report.rebuilt and report.until is None:
+        return report
+    repaired = 0
+    for repairs in repairs_of(generations, [plan.view(report.view)]):
+        repaired += repair(project, plan, repairs, repairs.all_damaged(), "damaged")
+    return replace(report, rows=report.rows + repaired)
 
 
 def _refuse_to_hold(streaming_sources: Sequence[Source]) -> None:
@@ -77,5 +129,5 @@ def _views_to_rebuild(generations: Generations, views: Sequence[View], rebuild: 
     if rebuild:
         return set(views)
     if verify:
-        return without_key_lists(generations, views) | with_lost_rows(generations, views)
+        return built_by_earlier_version(generations, views) | with_lost_rows(generations, views)
     return set()

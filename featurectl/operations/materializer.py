@@ -1,9 +1,12 @@
 """The engine behind `materialize`, `apply` and `push`, which brings online rows up to the log.
 
-A view with few new events has its rows changed in place. Otherwise a new generation is built beside the old one.
-However many views are involved, lookups see the change in one step.
+`offline/stale.py` says which rows are stale, and `remaker.py` makes them again. If they are few they change in place,
+and however many views are involved, lookups see the change in one step. If they are many, new events get a new
+generation beside the old one. New versions and corrections go on in place, a batch of whole rows at a time, so that
+their cost follows the entities that they touch.
 """
 
+import secrets
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from featurectl.compiler import times
@@ -18,16 +22,17 @@ from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import Plan, View
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.duck import Duck, connect
-from featurectl.eventlog.reader import SourceReader
+from featurectl.eventlog.reader import Correction, SourceReader
 from featurectl.offline.ray.session import is_ray, session
 from featurectl.offline.ray.tiles import tiles_on_ray
-from featurectl.offline.tiles import KeyedTiles, all_tiles, touched_keys, touched_tiles
+from featurectl.offline.stale import Changes
+from featurectl.offline.tiles import all_tiles
 from featurectl.online.change_feed import Bell
 from featurectl.online.coverage import Coverage
 from featurectl.online.generations import Advance, Generations, LostWritesError
-from featurectl.online.heads import Generation, Head, parse_head
-from featurectl.online.rows import RowFormat, newest_of
-from featurectl.online.stores.base import NEVER, Writes
+from featurectl.online.heads import Generation, Head, dump_head, parse_head
+from featurectl.online.stores.base import Writes
+from featurectl.operations.remaker import Batch, Remaker
 from featurectl.operations.row_packer import RowPacker, write_from_task
 from featurectl.platform.errors import ConflictError
 from featurectl.platform.workspace import Workspace
@@ -35,10 +40,11 @@ from featurectl.registry.floors import FloorRecords
 
 _ATTEMPTS = 10
 _NO_ROWS = Writes([], [])
-# Rows that change in place are written in one atomic step, which holds up the store. Beyond this much, a new
-# generation is built beside the old instead.
+# This much is written in one atomic step, which holds up the store.
 _IN_PLACE_ROWS = 50_000
 _IN_PLACE_BYTES = 64 << 20
+# The keys of stale rows are kept in memory.
+_MOST_STALE_ROWS = 5_000_000
 # While the store takes one bucket of a build's rows, another is on its way there and the next is computed.
 _WRITES_IN_FLIGHT = 2
 
@@ -89,13 +95,39 @@ class _Prepared(NamedTuple):
     report: Materialized
 
 
-class _MergedRows(NamedTuple):
-    """Stored rows with new tiles merged into them."""
+class _CaughtUp(NamedTuple):
+    """What brings a generation up to the log."""
 
-    keys: list[bytes]
-    rows: list[bytes]
-    newest_lacking: float
-    """The second of the newest event that any of the stored rows may have lacked."""
+    unwritten: Writes
+    """The rows that are to be written along with the head."""
+    rows: int
+    """How many rows change, with those that have been written already."""
+    head: Head | None
+    """Its head, as any steps have left it."""
+
+
+class _OvertakenError(Exception):
+    """Another writer has come between the steps of a catch-up."""
+
+
+class _History:
+    """One source's log as one attempt sees it, and what has changed in it, which the source's views share."""
+
+    def __init__(self, duck: Duck, log: SourceReader, views: Sequence[View], corrections: Sequence[Correction]) -> None:
+        self.log = log
+        self._duck = duck
+        self._views = views
+        self._corrections = [one for one in corrections if one.removed.source.name == log.source.name]
+        self._changes: dict[tuple[str, int], Changes | None] = {}
+
+    def changes_since(self, generation: Generation) -> Changes | None:
+        """Returns what the generation has yet to see, or None if that cannot be told."""
+        place = (generation.mark, generation.position)
+        if place not in self._changes:
+            new = self.log.new_since(*place, self._corrections)
+            removed = [] if self.log.grew_from(generation.mark) else [one.removed for one in self._corrections]
+            self._changes[place] = Changes(self._duck, self.log, self._views, new, removed) if new else None
+        return self._changes[place]
 
 
 class Materializer:
@@ -110,16 +142,20 @@ class Materializer:
         announce: Callable[[str], None],
         engine: str = "local",
         floors: FloorRecords | None = None,
+        corrections: Sequence[Correction] = (),
     ) -> None:
-        """`engine` builds new generations. Rows that change in place are few, and are always made in this process."""
+        """`engine` builds new generations. Rows that change in place are always made in this process.
+
+        A view that has missed a correction other than these `corrections` gets a new generation.
+        """
         self._workspace = workspace
         self._logs = logs
         self._generations = generations
         self._plan = plan
         self._announce = announce
         self._on_ray = is_ray(engine)
-        may_go_back = any(one.store.may_go_back for one in generations.each.values())
-        self._floors = floors if may_go_back else None
+        self._floors = floors
+        self._corrections = corrections
         self.has_left_garbage = False
         """Whether it has left a generation that no head names."""
         self._builds: dict[bytes, _Build] = {}
@@ -138,10 +174,12 @@ class Materializer:
         """Prepares every view and switches them together. If another writer got there first, it tries again."""
         self._builds = {}
         for _ in range(_ATTEMPTS):
-            prepared = self._prepare_views(duck, goals)
+            try:
+                prepared = self._prepare_views(duck, goals)
+            except _OvertakenError:
+                continue
             if self._switch(prepared):
-                if self._floors:
-                    self._floors.note({view.report.view: _floors_after(view.live) for view in prepared})
+                self._note_floors(prepared)
                 Bell(self._workspace.root).ring()
                 return [view.report for view in prepared]
             goals = self._goals_after_conflict(goals, prepared)
@@ -151,15 +189,18 @@ class Materializer:
         views = [goal.view for goal in goals]
         # The heads are read first: a log that is opened after them cannot be behind them.
         heads = self._generations.head_pairs(views)
-        logs = {source: self._logs.reader(source) for source in set(map(self._plan.source_of, views))}
+        histories = {}
+        for source in set(map(self._plan.source_of, views)):
+            its_views = [view for view in views if self._plan.source_of(view) == source]
+            histories[source] = _History(duck, self._logs.reader(source), its_views, self._corrections)
         prepared = []
         for goal, (live_head, held_head) in zip(goals, heads, strict=True):
-            log = logs[self._plan.source_of(goal.view)]
-            live, report = self._prepare_head(duck, log, replace(goal, until=None), live_head)
+            history = histories[self._plan.source_of(goal.view)]
+            live, report = self._prepare_head(duck, history, replace(goal, until=None), live_head)
             if goal.until is None:
                 held = Advance(held_head, None, _NO_ROWS)
             else:
-                held, report = self._prepare_head(duck, log, goal, held_head)
+                held, report = self._prepare_head(duck, history, goal, held_head)
             prepared.append(_Prepared(live, held, report))
         return prepared
 
@@ -175,6 +216,11 @@ class Materializer:
         except LostWritesError:
             self._abandon(list(self._builds.values()))
             raise
+
+    def _note_floors(self, prepared: Sequence[_Prepared]) -> None:
+        if self._floors:
+            floors = {view.report.view: floors_after(view.live.head, view.live.generation) for view in prepared}
+            self._floors.note(floors, [one.store.name for one in self._generations.each.values()])
 
     def _goals_after_conflict(self, goals: Sequence[Goal], prepared: Sequence[_Prepared]) -> list[Goal]:
         """Drops the builds that the other writer has retired, and returns goals that rebuild any retired generation."""
@@ -193,9 +239,10 @@ class Materializer:
         for generation_id in {build.generation.id for build in builds} - serving:
             self._generations.abandon(generation_id)
 
-    def _prepare_head(self, duck: Duck, log: SourceReader, goal: Goal, head: Head) -> tuple[Advance, Materialized]:
+    def _prepare_head(self, duck: Duck, history: _History, goal: Goal, head: Head) -> tuple[Advance, Materialized]:
         """Prepares the move of one head: the held one if the goal has `until`, and otherwise the live one."""
         view = goal.view
+        log = history.log
         until = goal.until
         if until is not None and view.inclusive:  # Its rows also count the events at that very instant.
             until += 1
@@ -208,20 +255,21 @@ class Materializer:
         else:
             base = head.generation
 
-        changed = None
+        caught_up = None
         if base and base.until == until:
-            changed = self._catch_up(duck, log, view, base)
-        if base is None or changed is None:
+            caught_up = self._catch_up(duck, history, view, base, None if build else head)
+        if base is None or caught_up is None:
             build = self._build(duck, log, view, until)
             self._builds[head.key] = build
             base = build.generation
-            changed = _NO_ROWS
+            caught_up = _CaughtUp(_NO_ROWS, 0, None)
 
-        reached = replace(base, mark=log.mark, position=log.end)
+        reached = replace(base, mark=log.mark, position=log.end, step="")
+        advance = Advance(caught_up.head or head, reached, caught_up.unwritten)
         if build is None:
-            return Advance(head, reached, changed), Materialized(view.name, len(changed.keys), False, goal.until)
-        report = Materialized(view.name, build.rows + len(changed.keys), True, goal.until)
-        return Advance(head, reached, changed, build.is_in), report
+            return advance, Materialized(view.name, caught_up.rows, False, goal.until)
+        report = Materialized(view.name, build.rows + caught_up.rows, True, goal.until)
+        return replace(advance, is_built=build.is_in), report
 
     def _build(self, duck: Duck, log: SourceReader, view: View, until: int | None) -> _Build:
         """Writes all the rows of a new generation, from the events before `until` if that is given."""
@@ -262,62 +310,71 @@ class Materializer:
                     self._generations.each[store_name].write(rows)
         return written
 
-    def _catch_up(self, duck: Duck, log: SourceReader, view: View, generation: Generation) -> Writes | None:
-        """Returns the rows that the log's new events change, or None if a new generation is the better or only way."""
-        new = log.new_since(generation.mark, generation.position)
-        if new is None:
+    def _catch_up(
+        self, duck: Duck, history: _History, view: View, generation: Generation, head: Head | None
+    ) -> _CaughtUp | None:
+        """Makes the generation's stale rows again, or returns None if a new generation is the better or only way.
+
+        `head` names the generation, unless it is a build that waits for the switch.
+        """
+        log = history.log
+        changes = history.changes_since(generation)
+        if changes is None:
             return None
         if generation.position == log.end:
-            return _NO_ROWS
-        touched = touched_keys(duck, log, view, new, _IN_PLACE_ROWS + 1)
-        if generation.until is not None or touched.num_rows > _IN_PLACE_ROWS:
+            return _CaughtUp(_NO_ROWS, 0, head)
+        # A generation that has been retired takes no steps, and the switch then has it rebuilt.
+        may_step = not changes.only_adds and generation.id in self._generations.enrolled()
+        steps_head = head if may_step else None
+        if steps_head and changes.are_more_than(max(log.events // 2, _IN_PLACE_ROWS)):
             return None
-        coverage = Coverage(self._generations, layout_of(view), generation.id)
-
-        def merge(whole_rows: bool) -> _MergedRows | None:
-            clock = times.now()
-            return _merge_tiles(view, coverage, touched_tiles(duck, log, view, touched, clock, whole_rows), clock)
-
-        merged = merge(whole_rows=False)
-        if merged and _lacks_older_tiles(merged, coverage):
-            merged = merge(whole_rows=True)
-        if merged is None:
+        stale = changes.stale(view, generation.until, _MOST_STALE_ROWS if steps_head else _IN_PLACE_ROWS)
+        if stale is None:
             return None
-        return coverage.writes(merged.keys, merged.rows)
+
+        coverage = Coverage(self._generations, layout_of(view), generation.id, is_held=generation.until is not None)
+        batches = Remaker(duck, log, view, coverage).rows(stale)
+        keys: list[bytes] = []
+        rows: list[bytes] = []
+        first_batches = []
+        size = 0
+        for batch in batches:
+            first_batches.append(batch)
+            keys += batch.keys
+            rows += batch.rows
+            size += sum(map(len, batch.rows))
+            if len(keys) > _IN_PLACE_ROWS or size > _IN_PLACE_BYTES:
+                rest = chain(first_batches, batches)
+                return self._write_in_steps(steps_head, generation, coverage, rest) if steps_head else None
+        return _CaughtUp(coverage.writes(keys, rows), len(keys), head)
+
+    def _write_in_steps(
+        self, head: Head, generation: Generation, coverage: Coverage, batches: Iterable[Batch]
+    ) -> _CaughtUp:
+        """Writes each batch while the head stays at its place in the log, which is left for the switch to move.
+
+        So if this is killed, the next run finds the same rows stale.
+        """
+        written = 0
+        for keys, rows in batches:
+            stepped = replace(generation, step=secrets.token_hex(4))
+            if not self._generations.advance([Advance(head, stepped, coverage.writes(keys, rows))]):
+                raise _OvertakenError
+            in_each_store = Head(head.key, dump_head(stepped), stepped)
+            head = replace(in_each_store, others=(in_each_store,) * len(head.others))
+            written += len(keys)
+        return _CaughtUp(_NO_ROWS, written, head)
 
 
-def _merge_tiles(view: View, coverage: Coverage, tiles: Iterable[KeyedTiles], clock: int) -> _MergedRows | None:
-    """Merges tiles into the rows that the store has. Returns None if the result is too large to write in place."""
-    row_format = RowFormat(view.name, layout_of(view))
-    keys: list[bytes] = []
-    rows: list[bytes] = []
-    newest_lacking = NEVER
-    for packed in map(RowPacker(view, coverage).pack, tiles):
-        stored, lacking = coverage.read([], packed.keys)
-        newest_lacking = max([newest_lacking, *lacking])
-        keys += packed.keys
-        rows += row_format.merge(stored, packed.values, clock)
-        if sum(map(len, rows)) > _IN_PLACE_BYTES:
-            return None
-    return _MergedRows(keys, rows, newest_lacking)
-
-
-def _lacks_older_tiles(merged: _MergedRows, coverage: Coverage) -> bool:
-    """Returns whether a stored row had expired or been evicted, with tiles that would still count beside the new."""
-    if not merged.rows or coverage.expiry is None:
-        return False
-    return merged.newest_lacking >= coverage.first_needed(int(newest_of(merged.rows).min()))
-
-
-def _floors_after(advance: Advance) -> dict[str, int]:
-    """Returns the floors to note once a live head has moved, by generation.
+def floors_after(head: Head, generation: Generation | None) -> dict[str, int]:
+    """Returns the floors to note, by generation, once this live head has moved to that generation.
 
     A generation that is replaced gets a floor that it never reached, so it is noticed if a failover revives it.
     """
-    before = [parse_head(head.stored) for head in (advance.head, *advance.head.others)]
-    floors = {generation.id: generation.position + 1 for generation in before if generation}
-    if advance.generation:
-        floors[advance.generation.id] = advance.generation.position
+    before = [parse_head(one.stored) for one in (head, *head.others)]
+    floors = {replaced.id: replaced.position + 1 for replaced in before if replaced}
+    if generation:
+        floors[generation.id] = generation.position
     return floors
 
 

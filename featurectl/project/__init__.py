@@ -47,6 +47,8 @@ class Project:
 
     def __init__(self, root: Path, services: Mapping[str, str] | None = None, store_timeout: float = 60) -> None:
         self._store_timeout = store_timeout
+        self.repair_seconds = 20.0
+        """A lookup waits for a repair until that is this old. The first has the log's libraries to load."""
         self.workspace = Workspace(root, services)
         self.registry = Registry(self.workspace)
         self.models = ModelRecords(self.registry.database)
@@ -84,6 +86,11 @@ class Project:
         """The online store that lookups read."""
         settings, stores = self._open_stores()
         return stores[settings.online_store or MAIN]
+
+    @property
+    def online_name(self) -> str:
+        """Which of the `stores` that is."""
+        return self.workspace.settings.online_store or MAIN
 
     def _open_stores(self) -> _OpenStores:
         settings = self.workspace.settings

@@ -3,13 +3,22 @@
 Every front's lookup starts at `Lookups.answer`, which chooses the plan, the store and the replicas. It goes on in
 `ServiceLookup.__call__`, in `online/lookup.py`.
 
+A lookup that meets a damaged or lost row, or a store that has gone back, reports that to the front's mender. It waits
+a while for the repair and tries again, or else fails with `UnderRepairError`.
+
 pandas is imported only by `warm`, because it is slow to load and a lookup may never need it.
 """
 
-from typing import Any, NamedTuple, Protocol
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from featurectl.compiler.plan import Plan, Service
 from featurectl.kernels.fold import compile_all
+from featurectl.online.coverage import MissingRowError
 from featurectl.online.generations import Generations
 from featurectl.online.heads import GoneBackError, gone_back, has_gone_back, require_live
 from featurectl.online.lookup import ServiceLookup
@@ -17,12 +26,38 @@ from featurectl.online.replica.copy import Upstream
 from featurectl.online.replica.past import rows_at
 from featurectl.online.replica.table import ReplicaTable
 from featurectl.online.result import LookupResult
+from featurectl.online.rows import DamagedRowError
 from featurectl.online.stores.base import OnlineStore
 from featurectl.platform.errors import StoreError
 from featurectl.project import Project
 from featurectl.registry.versions import Applied
 
+MOST_REPAIRS = 8
+"""One lookup waits for no more repairs than this. Each of its views may need one."""
 _MOST_PREPARED = 1_000
+_Result = TypeVar("_Result")
+
+
+class Repair(NamedTuple):
+    """A repair that is running in the background, or waiting to."""
+
+    ended: Future[None]
+    """It is done once the repair has succeeded or failed."""
+    asked_at: float
+    """When it was first asked for, by `time.monotonic`. Lookups do not wait for one that has been long already."""
+
+
+class UnderRepairError(DamagedRowError):
+    """Rows that a lookup needs are being made again from the log. A later retry is safe."""
+
+    repair: Repair
+
+
+class Mends(Protocol):
+    """Runs repairs. It is `operations.mender.Mender`, which this package may not import."""
+
+    def report(self, error: StoreError) -> Repair | None:
+        """Returns the repair that is to cure a lookup's error, if there is one. It raises if that has just failed."""
 
 
 class Selection(Protocol):
@@ -47,13 +82,43 @@ class _Prepared(NamedTuple):
 class Lookups:
     """Answers a project's lookups, and keeps each service's prepared. It is safe to share among threads."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, mender: Mends | None = None) -> None:
+        """With no `mender`, nothing is repaired."""
         self._project = project
+        self._mender = mender
         self._prepared: dict[str | Selection, _Prepared] = {}
 
     def answer(self, chosen: str | Selection, request: Any, at: int | None) -> LookupResult:
         """Looks up a service, by its name or as a selection, for each row of the request, at `at` or else now."""
+        return self.with_repairs(self._answer, chosen, request, at)
+
+    def with_repairs(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Returns what `read` does with these arguments, once anything that it fails on has been repaired."""
+        repairs = 0
+        while True:
+            try:
+                return read(*arguments)
+            except StoreError as error:
+                repairs += 1
+                repair = self._mender.report(error) if self._mender and repairs <= MOST_REPAIRS else None
+                if repair is None:
+                    raise
+                seconds = min(repair.asked_at + self._project.repair_seconds - time.monotonic(), threading.TIMEOUT_MAX)
+                if seconds <= 0 or not wait([repair.ended], seconds).done:
+                    hint = "try again shortly, as the rows are being made again from the log"
+                    under_repair = UnderRepairError(error.message, hint)
+                    under_repair.repair = repair
+                    raise under_repair from None
+
+    def report(self, error: StoreError) -> None:
+        """Has the cause of the error repaired, if it is one that can be. It neither waits nor raises."""
+        if self._mender:
+            with suppress(StoreError):
+                self._mender.report(error)
+
+    def _answer(self, chosen: str | Selection, request: Any, at: int | None) -> LookupResult:
         project = self._project
+        has_missed = False
         # 1. Find the applied plan, and the store that lookups read.
         applied = project.registry.recent()
         store = project.online
@@ -76,6 +141,10 @@ class Lookups:
             except StoreError as error:
                 # A `materialize` that finds nothing to add lowers the floor.
                 if isinstance(error, GoneBackError) and project.registry.floors.read() is not floors:
+                    continue
+                # A row that is deleted just after its key list has been read looks like a lost one.
+                if isinstance(error, MissingRowError) and not has_missed:
+                    has_missed = True
                     continue
                 # An apply drops the old plan's rows as soon as it has switched, and `down` stops the store.
                 tried = (applied.version, store)
@@ -106,7 +175,17 @@ class Lookups:
             self._lookup_for(service.name, applied, self._project.online)
 
     def check_store(self) -> None:
-        """Raises StoreError unless the store has live rows for every view, and has lost none of its writes."""
+        """Raises StoreError unless the store has live rows for every view, and has lost none of its writes.
+
+        It has them repaired too, because a server that is not ready is sent no lookups.
+        """
+        try:
+            self._check_store()
+        except StoreError as error:
+            self.report(error)
+            raise
+
+    def _check_store(self) -> None:
         applied = self._project.applied()
         floors = self._project.registry.floors.read()
         store = self._project.online

@@ -3,8 +3,10 @@
 SQLAlchemy is imported only to write, so that a process which only reads the registry starts without it.
 """
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from featurectl.platform.errors import newer_format
 from featurectl.registry.database import Database
@@ -31,26 +33,35 @@ class FloorRecords:
         text = self._text()
         last_text, floors = self._last
         if text != last_text:
-            floors = {name: floor for of_view in _parse(text).values() for name, floor in of_view.items()}
+            floors = {name: floor for of_view in _parse(text)["views"].values() for name, floor in of_view.items()}
             self._last = text, floors
         return floors
 
-    def note(self, changes: Mapping[str, Mapping[str, int]]) -> None:
-        """Stores new floors, given by view and then by generation. Callers hold the workspace's `online` lock."""
+    def was_written(self, store: str) -> bool:
+        """Returns whether the online store of this name is one of those that rows were last put in."""
+        return _digest(store) in _parse(self._text()).get("stores", ())
+
+    def note(self, changes: Mapping[str, Mapping[str, int]], stores: Sequence[str] = ()) -> None:
+        """Stores new floors, given by view and then by generation, and the names of any stores that were written.
+
+        Callers hold the workspace's `online` lock.
+        """
         from featurectl.registry.tables import floors
 
-        before = _parse(self._text())
-        views = dict(before)
+        old_text = self._text()
+        before = _parse(old_text)
+        views = dict(before["views"])
         for view, new in changes.items():
-            others = [(name, floor) for name, floor in before.get(view, {}).items() if name not in new]
+            others = [(name, floor) for name, floor in views.get(view, {}).items() if name not in new]
             oldest_first = [*others, *new.items()]
             views[view] = dict(oldest_first[-_GENERATIONS_PER_VIEW:])
-        if views == before:
+        record = {"format": FORMAT, "views": views, "stores": list(map(_digest, stores)) or before.get("stores", [])}
+        if record == before:
             return
         project = self._database.project
-        text = json.dumps({"format": FORMAT, "views": views})
+        text = json.dumps(record)
         with self._database.transaction() as connection:
-            if not before:
+            if not old_text:
                 floors.create(connection, checkfirst=True)
             connection.execute(floors.delete().where(floors.c.project == project))
             connection.execute(floors.insert().values(project=project, record=text))
@@ -63,10 +74,14 @@ class FloorRecords:
         return rows[0][0] if rows else ""
 
 
-def _parse(text: str) -> dict[str, dict[str, int]]:
+def _digest(store: str) -> str:
+    return hashlib.sha256(store.encode()).hexdigest()[:16]
+
+
+def _parse(text: str) -> dict[str, Any]:
     if not text:
-        return {}
-    stored = json.loads(text)
+        return {"views": {}}
+    stored: dict[str, Any] = json.loads(text)
     if stored["format"] != FORMAT:
         raise newer_format("the registry's record of what is online", stored["format"])
-    return dict(stored["views"])
+    return stored

@@ -17,6 +17,7 @@ from featurectl.inference_hooks.scoring import Scored
 from featurectl.kernels.columns import Ints, flags, matrix_of
 from featurectl.online.replica.table import ReplicaTable
 from featurectl.online.result import LookupResult
+from featurectl.online.rows import damaged
 from featurectl.platform.errors import DeadlineError, InputError, NotFoundError, TooLargeError
 from featurectl.project import Project
 from featurectl.project.lookups import Lookups, Selection
@@ -96,10 +97,7 @@ class Retriever:
         attached = Attached(search.index, service)
         index = self.plan.index(search.index)
         columns = self._lookups.service(attached).request
-        rows, neighbours = self.indexes.current(index, asked.deadline)
-        if asked.at is not None:
-            rows = self._lookups.rows_at(rows, asked.at)
-            neighbours = self._neighbours_at(index, rows, asked.at)
+        rows, neighbours = self._lookups.with_repairs(self._indexed, index, asked)
         _check_query(query, index, neighbours.size)
         shared = _shared_values(asked.request, columns, rows)
         if search.where is None:
@@ -115,6 +113,16 @@ class Retriever:
         found = self.candidates(search, self.query(search, asked), service, asked)
         result = self.look_up(service or Attached(search.index, None), found.request, asked.at)
         return reply_columns(found.keys, {"similarity": found.similarities}, result.features()), result
+
+    def _indexed(self, index: Index, asked: Asked) -> tuple[ReplicaTable, Neighbours]:
+        """Returns the index's rows and vectors. It leaves out damaged rows, so no lookup would have them repaired."""
+        rows, neighbours = self.indexes.current(index, asked.deadline)
+        if asked.at is not None:
+            rows = self._lookups.rows_at(rows, asked.at)
+            neighbours = self._neighbours_at(index, rows, asked.at)
+        if len(rows.damaged()):
+            self._lookups.report(damaged(index.view, rows.keys(rows.damaged())))
+        return rows, neighbours
 
     def _embedding(self, chosen: Embedding, asked: Asked) -> NDArray[np.float32]:
         """Looks up the vector of the one entity that the request names."""

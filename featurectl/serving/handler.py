@@ -5,6 +5,7 @@ from pathlib import Path
 
 from featurectl.monitoring.feature_log import FeatureLog
 from featurectl.operations.loaded_models import LoadedModels
+from featurectl.operations.mender import Mender
 from featurectl.platform.errors import FeaturectlError, StoreError
 from featurectl.project import Project
 from featurectl.project.lookups import Lookups
@@ -30,17 +31,20 @@ class Handler:
 
     def __init__(self, root: Path, shared: Path, keys: Keys) -> None:
         self.project = Project(root, store_timeout=STORE_SECONDS)
+        self.project.repair_seconds = 0  # Lookups may run on the event loop, so `LookupHandler` does the waiting.
+        # Its connections wait for the online store far longer than a lookup's do.
+        writing_project = Project(root)
         self.settings = self.project.workspace.settings
         self.is_draining = False
         self._access = Access(ApiKeys(self.project.registry.database), shared, keys)
         self._guard = StoreGuard()
-        self._project_lookups = Lookups(self.project)
+        self._project_lookups = Lookups(self.project, Mender(writing_project))
         self._feature_log = FeatureLog(self.project.workspace)
 
         self.calls = Calls(self._access)
         self.limits = Limits(self.settings.max_rows, self._access)
         self.lookups = LookupHandler(self.project, self._project_lookups, self.limits, self._guard, self._feature_log)
-        self.pushes = PushHandler(root, self.project, self.limits, self._guard)
+        self.pushes = PushHandler(self.project, writing_project, self.limits, self._guard)
         self.models = LoadedModels(self.project, self._feature_log)
         self.retriever = Retriever(self.project, self._project_lookups, self.lookups.read)
         self.text_queue = WorkQueue(2, self.settings.max_queue, self.settings.max_rows)

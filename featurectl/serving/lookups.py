@@ -4,7 +4,10 @@
 that are waiting, and `read` reads the store.
 """
 
+import asyncio
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +18,7 @@ from featurectl.monitoring.feature_log import FeatureLog
 from featurectl.online.result import LookupResult
 from featurectl.platform.errors import NotFoundError
 from featurectl.project import Project
-from featurectl.project.lookups import Lookups, Selection
+from featurectl.project.lookups import MOST_REPAIRS, Lookups, Selection, UnderRepairError
 from featurectl.registry.keys import ApiKey
 from featurectl.serving import access, metrics
 from featurectl.serving.batching import Batcher, Waiting
@@ -28,6 +31,10 @@ _Reply = TypeVar("_Reply")
 _THREADS = 4
 _MOST_QUEUED_ROWS = 50_000
 _SMALL_ROWS = 2_000
+_REPAIR_SECONDS = 3.0
+"""A lookup waits for a repair until that is this old."""
+_REPLY_SECONDS = 0.05
+"""It stops this long before its deadline, so that the caller gets an error that invites a retry."""
 
 
 class LookupHandler:
@@ -70,6 +77,29 @@ class LookupHandler:
     ) -> tuple[LookupResult, _Reply]:
         """Makes a lookup that the key is known to allow. Returns its result, and what `encode` makes of that."""
         rows = self.admit(call, service, request)
+        repairs = 0
+        while True:
+            try:
+                return await self._in_turn(call, service, chosen, request, rows, at, encode)
+            except UnderRepairError as error:
+                # It waits outside the queue, so that it holds up no other lookup.
+                repairs += 1
+                seconds = (
+                    min(error.repair.asked_at + _REPAIR_SECONDS, call.deadline - _REPLY_SECONDS) - time.monotonic()
+                )
+                if repairs > MOST_REPAIRS or not await _is_done_within(error.repair.ended, seconds):
+                    raise
+
+    async def _in_turn(
+        self,
+        call: Call,
+        service: Service,
+        chosen: str | Selection,
+        request: Any,
+        rows: int,
+        at: str | None,
+        encode: Callable[[LookupResult], _Reply],
+    ) -> tuple[LookupResult, _Reply]:
         waiting = Waiting((chosen, at), request, rows, call.deadline)
         self._batcher.add(waiting, service.request)
         try:
@@ -124,6 +154,12 @@ class LookupHandler:
             raise access.out_of_scope(key, "read such features") from None
         access.require_features(key, self._project.applied().plan, access.features_of(service))
         return service
+
+
+async def _is_done_within(future: Future[None], seconds: float) -> bool:
+    if seconds > 0:
+        await asyncio.wait([asyncio.wrap_future(future)], timeout=seconds)
+    return future.done()
 
 
 def parse_at(at: str | None) -> int | None:

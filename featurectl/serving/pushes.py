@@ -1,7 +1,6 @@
 """Takes a push from its route to `operations.push`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from featurectl.compiler.plan import Source
@@ -22,10 +21,9 @@ _MOST_QUEUED = 16
 class PushHandler:
     """Answers one worker's pushes."""
 
-    def __init__(self, root: Path, project: Project, limits: Limits, guard: StoreGuard) -> None:
+    def __init__(self, project: Project, writing_project: Project, limits: Limits, guard: StoreGuard) -> None:
         self._project = project
-        self._writing_project = Project(root)
-        """The same project, with connections that wait for the online store far longer than a lookup's do."""
+        self._writing_project = writing_project
         self._limits = limits
         self._guard = guard
         self.queue = WorkQueue(_THREADS, _MOST_QUEUED, project.workspace.settings.max_rows)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from featurectl.online.rows import DamagedRowError
 from featurectl.platform.errors import StoreError
 
 STORE_SECONDS = 1.0
@@ -36,7 +37,7 @@ class StoreGuard:
             yield
         except StoreError as error:
             now = time.monotonic()
-            has_hung = now - began > STORE_SECONDS / 2
+            has_hung = now - began > STORE_SECONDS / 2 and not isinstance(error, DamagedRowError)
             self._outage = _Outage(now + STORE_SECONDS, error) if has_hung else None
             raise
         self._outage = None

@@ -63,9 +63,10 @@ class Base:
 
     @cached_property
     def _lookups(self) -> Lookups:
+        from featurectl.operations.mender import Mender
         from featurectl.project.lookups import Lookups
 
-        return Lookups(self._project)
+        return Lookups(self._project, Mender(self._project))
 
     @property
     def _retriever(self) -> Retriever:

@@ -12,10 +12,11 @@ NEVER = -math.inf
 """The time of the newest event that a row lacks, when it lacks none."""
 UNKNOWN = math.inf
 """The time of the newest event that a row lacks, when the key list that would tell has been lost."""
+_ROWS_PER_SCAN = 1_000
 
 
 class Listing(NamedTuple):
-    """What a write adds to the key list of its rows. All times are whole seconds."""
+    """What a write changes in the key list of its rows. All times are whole seconds."""
 
     prefix: bytes
     keys: Sequence[bytes]
@@ -25,6 +26,8 @@ class Listing(NamedTuple):
     """For each row that is begun again after it has expired, the time of the newest event that it lacks."""
     expired_before: int | None = None
     """Keys whose newest event is before this time may leave the list, once their rows are gone."""
+    removed: Sequence[bytes] = ()
+    """The keys of entities that have no events left. They leave the list in the step that deletes their rows."""
 
 
 class Wanted(NamedTuple):
@@ -68,8 +71,6 @@ class OnlineStore(ABC):
     """What messages call the store. It has no password in it."""
     forgets = False
     """Whether single rows can vanish from it, so that a missing row has to be looked for in its key list."""
-    may_go_back = False
-    """Whether it can lose writes that it has acknowledged, as in a failover."""
 
     # Reading
 
@@ -103,6 +104,13 @@ class OnlineStore(ABC):
     @abstractmethod
     def scan(self, prefix: bytes) -> Iterator[list[bytes]]:
         """Yields the keys that start with `prefix`, some at a time. A key may repeat, and a new one may be missed."""
+
+    def scan_rows(self, prefix: bytes) -> Iterator[tuple[list[bytes], list[bytes]]]:
+        """Yields what `scan` does, along with those keys' rows."""
+        for keys in self.scan(prefix):
+            for start in range(0, len(keys), _ROWS_PER_SCAN):
+                some = keys[start : start + _ROWS_PER_SCAN]
+                yield some, self.read(some)
 
     def lives(self, keys: Sequence[bytes]) -> list[int | None]:
         """Returns the microseconds that each row has left: 0 if it is gone, and None if it will not expire."""
@@ -146,6 +154,10 @@ class OnlineStore(ABC):
         The records change all at once, or not at all. So do the rows, except on a cluster. There they may be ahead of
         their records, though never behind.
         """
+
+    def swap_rows(self, expected: Mapping[bytes, bytes], writes: Writes) -> bool:
+        """Writes rows if each has its expected value, and returns whether it did. If not, it may have written some."""
+        return self.swap(expected, [writes])
 
     @abstractmethod
     def drop(self, prefix: bytes) -> None:

@@ -10,9 +10,9 @@ One more copy of each record, in a slot of its own, is its *leader*. A swap take
 2. It changes each group's rows and copies, in one script for each group.
 3. It commits the leaders.
 
-Every copy bears the number of its claim, which fences off an overtaken writer. Rows may be ahead of their record, which
-the merge rule allows. A copy that is behind its leader's commit, or ahead of its claim, shows that a shard has lost
-writes. A head then counts as missing, and an offset reads as the oldest copy.
+Every copy bears the number of its claim, which fences off an overtaken writer. Rows may be ahead of their record, as
+the next writer finds the same rows stale. A copy that is behind its leader's commit, or ahead of its claim, shows that
+a shard has lost writes. A head then counts as missing, and an offset reads as the oldest copy.
 """
 
 import time
@@ -44,7 +44,8 @@ for i = 1, guards do
 end
 for i = guards + 1, #KEYS do
   local value, life = ARGV[2 * i - guards], ARGV[2 * i - guards + 1]
-  if value == '' then redis.call('UNLINK', KEYS[i])
+  if life == '-1' then redis.call('ZREM', KEYS[i], value)
+  elseif value == '' then redis.call('UNLINK', KEYS[i])
   elseif life == '0' then redis.call('SET', KEYS[i], value)
   else redis.call('SET', KEYS[i], value, 'PX', life) end
 end
@@ -52,6 +53,8 @@ return 1
 """
 _Set = tuple[bytes, bytes, int]
 """A key, its new value, and its milliseconds to live or else 0. It is a plain tuple because every row makes one."""
+_UNLISTS = -1
+"""In place of the time to live, this says that the key is a key list, and that the value is a member to remove."""
 
 
 class _Change(NamedTuple):
@@ -211,7 +214,7 @@ class ClusterStore(KeyListStore):
 
     def write(self, writes: Writes) -> None:
         for batch in writes.batches(_ROWS_PER_SEND):
-            changes = {group: _Change({}, sets) for group, sets in _rows_by_group([batch]).items()}
+            changes = {group: _Change({}, sets) for group, sets in self._rows_by_group([batch]).items()}
             self._run([*self._scripts(changes), *self._list_additions(batch.listing)])
 
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
@@ -234,7 +237,7 @@ class ClusterStore(KeyListStore):
 
         # 2. Change each group's rows and copies, and then its key lists.
         copies = [(key, bytes(_Entry(number, number, value)) if value else b"", 0) for key, value in new_values.items()]
-        rows = _rows_by_group(writes, records=new_values)
+        rows = self._rows_by_group(writes, records=new_values)
         changes = {}
         for group in range(GROUPS):
             old_copies = {key: found[key].stored[group] for key in new_values}
@@ -245,6 +248,30 @@ class ClusterStore(KeyListStore):
 
         # 3. Commit the leaders.
         return self._set_if({_LEADERS: _Change(leaders | claims, copies)})
+
+    def swap_rows(self, expected: Mapping[bytes, bytes], writes: Writes) -> bool:
+        keys = list(expected)
+        rows = self._rows_by_group([writes])
+        changes = {
+            group: _Change({keys[place]: expected[keys[place]] for place in places}, rows[group])
+            for group, places in deal(keys, GROUPS).items()
+        }
+        if not self._set_if(changes):
+            return False
+        self._run(self._list_additions(writes.listing))
+        return True
+
+    def _rows_by_group(self, writes: Sequence[Writes], records: Container[bytes] = ()) -> dict[int, list[_Set]]:
+        """Deals the writes into their groups. It leaves out the `records`, which go to every group."""
+        groups: dict[int, list[_Set]] = {}
+        for batch in writes:
+            life = (batch.expiry or 0) // 1_000
+            for key, value in zip(batch.keys, batch.values, strict=True):
+                if key not in records:
+                    groups.setdefault(crc32(key) % GROUPS, []).append((key, value, life))
+            for group, name, members in self._list_removals(batch.listing):
+                groups[group] += [(name, member, _UNLISTS) for member in members]
+        return groups
 
     def _settled_records(self, keys: Sequence[bytes], written: Iterable[bytes]) -> dict[bytes, _Record]:
         """Reads the records, once another writer's claim on the `written` ones has had time to end.
@@ -299,17 +326,6 @@ class ClusterStore(KeyListStore):
             if keys:
                 commands.append((group, (b"EVAL", _SET_IF, len(keys), *keys, *arguments)))
         return commands
-
-
-def _rows_by_group(writes: Sequence[Writes], records: Container[bytes] = ()) -> dict[int, list[_Set]]:
-    """Deals the writes into their groups. It leaves out the `records`, which go to every group."""
-    groups: dict[int, list[_Set]] = {}
-    for batch in writes:
-        life = (batch.expiry or 0) // 1_000
-        for key, value in zip(batch.keys, batch.values, strict=True):
-            if key not in records:
-                groups.setdefault(crc32(key) % GROUPS, []).append((key, value, life))
-    return groups
 
 
 @cache

@@ -117,6 +117,13 @@ class KeyListStore(OnlineStore):
                 commands.append((group, (b"EVAL", _TRIM, 2, name, name + b"-trim", *arguments)))
         return commands
 
+    def _list_removals(self, listing: Listing | None) -> Iterator[tuple[int, bytes, list[bytes]]]:
+        """Yields each group that has removed keys, with its list's name before the tag is added, and their members."""
+        if listing:
+            start = len(listing.prefix)
+            for group, places in self._places_by_group(listing.removed).items():
+                yield group, _list_name(listing.prefix), [listing.removed[place][start:] for place in places]
+
     def _list_questions(self, wanted: Sequence[Wanted]) -> tuple[list[GroupCommand], list[list[int]]]:
         """Returns the commands that look for these keys, and the places among all of the keys that each one covers."""
         commands: list[GroupCommand] = []
@@ -153,13 +160,17 @@ class KeyListStore(OnlineStore):
         return self._run([(group, (command, self._list_key(group, prefix), *arguments)) for group in groups])
 
     def _list_key(self, group: int, prefix: bytes) -> bytes:
-        # The list is dropped with its generation, but is not under the rows' prefix, where a scan would find it.
-        return self._group_tags[group] + prefix.removesuffix(b":") + b"@keys"
+        return self._group_tags[group] + _list_name(prefix)
 
     def _places_by_group(self, keys: Sequence[bytes]) -> Mapping[int, Sequence[int]]:
         if len(self._group_tags) == 1:
             return {0: range(len(keys))} if keys else {}
         return deal(keys, len(self._group_tags))
+
+
+def _list_name(prefix: bytes) -> bytes:
+    # The list is dropped with its generation, but is not under the rows' prefix, where a scan would find it.
+    return prefix.removesuffix(b":") + b"@keys"
 
 
 def _newest_lacking(covered: Sequence[Sequence[int]], replies: Sequence[Any], rows: Sequence[bytes]) -> list[float]:

@@ -19,8 +19,6 @@ class RedisStore(OnlineStore):
     With `allow_eviction` the key lists are still written, but a row that is gone is not looked for in them.
     """
 
-    may_go_back = True
-
     def __init__(self, url: str, allow_eviction: bool, timeout: float = 60) -> None:
         check_url(url, len(url))
         self._seeds = [RedisServer(node_url, allow_eviction, timeout) for node_url in _node_urls(url)]
@@ -81,6 +79,9 @@ class RedisStore(OnlineStore):
 
     def swap(self, expected: Mapping[bytes, bytes], writes: Sequence[Writes]) -> bool:
         return self._store.swap(expected, writes)
+
+    def swap_rows(self, expected: Mapping[bytes, bytes], writes: Writes) -> bool:
+        return self._store.swap_rows(expected, writes)
 
     def drop(self, prefix: bytes) -> None:
         self._store.drop(prefix)

@@ -86,6 +86,8 @@ class StandaloneStore(KeyListStore):
                 yield (b"DEL", *(key for key, value in zip(keys, values, strict=True) if not value))
         for _, command in self._list_additions(writes.listing):
             yield command
+        for _, name, members in self._list_removals(writes.listing):
+            yield (b"ZREM", name, *members)
 
 
 def _watch(connection: Connection, expected: Mapping[bytes, bytes]) -> bool:

@@ -2,14 +2,19 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import pyarrow as pa
+
+from featurectl.offline.stale import whole_tiles
+from featurectl.offline.tiles import KeyedTiles
 from featurectl.online.tile_writer import TileWriter
 from featurectl.platform.errors import StoreError
 from featurectl.platform.telemetry.workers import WorkerMetrics
 from featurectl.registry.jobs import Job
+from featurectl.streaming.archive import drain
 from featurectl.streaming.job_faults import can_resume
 from featurectl.streaming.kafka.cluster import Offsets, Place
 from featurectl.streaming.kafka.member import Member, offsets_after
@@ -34,7 +39,7 @@ class Writer:
         self._store = store
         self._names = stream.names.of_job(job.generation)
         self._format = TileFormat(job.view, job.generation)
-        self._tile_writer = TileWriter(stream.generations.each[store], job.view, job.generation)
+        self._tile_writer = TileWriter(stream.generations.each[store], job.view, job.generation, self._tiles_from_log)
         self._metrics = WorkerMetrics("writer", job.view.name)
         self._tile_writer.warm()
         self._next: Offsets = {}
@@ -75,6 +80,15 @@ class Writer:
         self._next |= end
         self._metrics.committed(messages, len(keys), began)
         return True
+
+    def _tiles_from_log(self, keys: list[pa.Array]) -> Iterator[KeyedTiles]:
+        """Returns all of these entities' tiles, with every event that has passed the gate."""
+        stream = self._stream
+        # The job's own declaration may lack a column that the source has gained, which the log must not lose.
+        for source in stream.registry.current().plan.sources:
+            if source.name == self._job.source.name and source.origin.is_streamed:
+                drain(stream, source)
+        return whole_tiles(stream.workspace, stream.logs.open_past(self._job.source), self._job.view, None, keys)
 
     def _stored(self, partitions: list[int]) -> Offsets | None:
         """Returns the offsets that the store has, or None if it no longer has the generation."""

@@ -1,0 +1,92 @@
+"""Finds the rows that are damaged or lost, and replaces them with rows made from the log.
+
+A repair moves no head and waits for no writer. It replaces a row only if that still has the bytes that it had before
+the log was read. That is sound because no writer merges into such a row, or leaves it as it is: each makes it whole.
+The new row may be ahead of its head, as on a cluster.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+
+import pyarrow as pa
+
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.plan import View
+from featurectl.kernels.tiles import Tiles
+from featurectl.online.coverage import Coverage
+from featurectl.online.generations import Generations
+from featurectl.online.heads import Generation
+from featurectl.online.keys import Key, combine, key_array, key_values, row_keys, split, stored_keys
+from featurectl.online.rows import RowFormat
+
+MakeTiles = Callable[[list[pa.Array]], Iterable[tuple[list[pa.Array], Tiles]]]
+"""Takes entities' keys, as an array for each column, and yields keys with all of their tiles, from the log as it is."""
+
+
+def rows_from_log(view: View, keys: Sequence[Key], make_tiles: MakeTiles) -> list[bytes]:
+    """Returns the whole row of each of these distinct entities. It is empty for one that has no events."""
+    types = [key.type for key in view.keys]
+    columns = [key_array(values, type_) for values, type_ in zip(split(list(keys), types), types, strict=True)]
+    row_format = RowFormat(view.name, layout_of(view))
+    rows = dict.fromkeys(keys, b"")
+    for key_columns, tiles in make_tiles(columns):
+        rows.update(zip(combine(list(map(key_values, key_columns))), row_format.pack(tiles), strict=True))
+    return list(rows.values())
+
+
+class Repairs:
+    """The repairs of one generation's rows, in one store."""
+
+    def __init__(self, generations: Generations, view: View, generation: Generation) -> None:
+        self.view = view
+        self.generation = generation
+        self._generations = generations
+        self._store = generations.store
+        self._format = RowFormat(view.name, layout_of(view))
+        self._coverage = Coverage(generations, layout_of(view), generation.id, is_held=generation.until is not None)
+        self._prefix = self._coverage.prefix
+
+    def all_damaged(self) -> dict[Key, bytes]:
+        """Returns every damaged row, by its key. It reads all of the rows."""
+        types = [key.type for key in self.view.keys]
+        found: dict[Key, bytes] = {}
+        for keys, rows in self._store.scan_rows(self._prefix):
+            is_damaged = self._format.damaged(rows)
+            if is_damaged.any():
+                suffixes = [key[len(self._prefix) :] for key in compress(keys, is_damaged)]
+                found.update(zip(stored_keys(suffixes, types), compress(rows, is_damaged), strict=True))
+        return found
+
+    def damaged(self, keys: Sequence[Key]) -> dict[Key, bytes]:
+        """Takes the keys that a lookup has failed on, and returns those of their rows that are still damaged."""
+        rows = self._store.read(row_keys(self._prefix, keys))
+        # A row of the first format has no checksum, so its damage may show only to a lookup.
+        is_damaged = list(map(bool, rows)) if self.generation.has_old_rows else self._format.damaged(rows).tolist()
+        return dict(compress(zip(keys, rows, strict=True), is_damaged))
+
+    def lost(self, keys: Sequence[Key]) -> dict[Key, bytes]:
+        """Returns those of the rows that the store has lost before their time. Each is empty."""
+        rows, lacking = self._coverage.read([], row_keys(self._prefix, keys))
+        return dict.fromkeys(compress(keys, map(self._coverage.is_lost, rows, lacking)), b"")
+
+    def replace(self, broken: Mapping[Key, bytes], make_tiles: MakeTiles) -> int:
+        """Makes these rows again, and returns how many of them no other writer had changed meanwhile."""
+        keys = row_keys(self._prefix, list(broken))
+        made = dict(zip(keys, rows_from_log(self.view, list(broken), make_tiles), strict=True))
+        expected = dict(zip(keys, broken.values(), strict=True))
+        while expected:
+            if self._store.swap_rows(expected, self._coverage.writes(list(expected), [made[key] for key in expected])):
+                break
+            now = self._store.read(list(expected))
+            expected = {key: was for (key, was), row in zip(expected.items(), now, strict=True) if row == was}
+        self._generations.announce(self.generation.id, keys)
+        return len(expected)
+
+
+def repairs_of(generations: Generations, views: Sequence[View]) -> Iterator[Repairs]:
+    """Yields the repairs of each generation of these views, live or held, in each store."""
+    for in_store in generations.each.values():
+        for view, heads in zip(views, in_store.head_pairs(views), strict=True):
+            for head in heads:
+                if head.generation:
+                    yield Repairs(in_store, view, head.generation)
