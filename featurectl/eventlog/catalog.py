@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -18,21 +20,20 @@ from sqlalchemy import select
 from featurectl.compiler.plan import Source
 from featurectl.eventlog import schemas
 from featurectl.eventlog.datafiles import MONTH
-from featurectl.eventlog.log import Log, contended
+from featurectl.eventlog.log import FORMAT, FORMAT_PROPERTY, Log, contended
 from featurectl.eventlog.origins import CONNECTORS, Connector
-from featurectl.eventlog.reader import POSITION, SourceReader
+from featurectl.eventlog.reader import POSITION, NoEvents, SourceReader
 from featurectl.eventlog.warehouse import FOLDER_PROPERTY, WarehouseIO
 from featurectl.platform.errors import ConflictError, InputError, StoreError, newer_format
 from featurectl.platform.postgres import failures, with_timeout
 from featurectl.platform.settings import sqlite_path
 from featurectl.platform.sqlite import identity
-from featurectl.platform.storage import storage_of
+from featurectl.platform.storage import Storage, storage_of
 from featurectl.platform.workspace import Workspace
 
-FORMAT = "1"
-_FORMAT_PROPERTY = "featurectl.format"
+_FIRST_FORMAT = "1"
 _TABLE_PROPERTIES = {
-    _FORMAT_PROPERTY: FORMAT,
+    FORMAT_PROPERTY: _FIRST_FORMAT,
     # A commit that lost a race has stale positions, and may hold duplicates: the gate redoes it, not PyIceberg.
     "commit.retry.num-retries": "0",
     "commit.manifest-merge.enabled": "true",
@@ -43,7 +44,18 @@ _TABLE_PROPERTIES = {
 }
 _FIRST_PARTITION_FIELD_ID = 1000
 _ATTEMPTS = 20
+_DELETING = " is being deleted "
+"""What the name of a table has in it from when its source's name is free until its files are gone."""
 _Result = TypeVar("_Result")
+
+
+@dataclass
+class DeletedLog:
+    """What `delete-log` did."""
+
+    source: str
+    files: int
+    warnings: list[str] = field(default_factory=list)
 
 
 class _Connection(NamedTuple):
@@ -77,10 +89,17 @@ class Logs:
         return self._connectors[kind].open(source)
 
     def open_past(self, source: Source) -> SourceReader:
-        """Returns a reader under an earlier plan's declaration. The floats of a column widened since read as null."""
-        if self.has_log(source):
-            return self._log_in(self._find(source), source)
-        return self.reader(source)
+        """Returns a reader under an earlier plan's declaration. The floats of a column widened since read as null.
+
+        It has no events if the log has been deleted since, even if another has taken its name.
+        """
+        if not self.has_log(source):
+            return self.reader(source)
+        table = self._find(source)
+        log = Log(table, source) if table else None
+        if log is None or any(column.name not in log.field_ids for column in source.logged_columns):
+            return NoEvents(source)
+        return log
 
     def open(self, source: Source) -> Log:
         """Returns the log of a source that has one, as it is now. For any other source, use `reader`."""
@@ -88,11 +107,11 @@ class Logs:
 
     def revision(self, source: Source) -> str | None:
         """Returns a value that changes with every commit, or None if there is no log. It is quicker than `open`."""
-        query = select(IcebergTables.metadata_location).where(
-            IcebergTables.table_namespace == self._namespace, IcebergTables.table_name == source.name
-        )
-        with _failures(), self._catalog.engine.connect() as connection:
-            return connection.scalar(query)
+        return self._metadata_location(source.name)
+
+    def names(self) -> list[str]:
+        """Returns the name of every log in the catalog, those of the feature log too."""
+        return sorted(name for name in self._table_names() if _DELETING not in name)
 
     def commit(self, source: Source, change: Callable[[Log], _Result]) -> _Result:
         """Makes a change to the log as it is now, and again from the start if another writer gets in first."""
@@ -124,9 +143,57 @@ class Logs:
                 self._create(source)
             self._writable(source)
 
+    def delete(self, name: str) -> DeletedLog:
+        """Deletes a log with all of its files. Its name is free at once, and `finish_deleting` goes on after a kill."""
+        with self._workspace.turn(f"files-{name}"), self._workspace.turn(f"log-{name}"), _failures():
+            storage, folder = self._place_of(name)
+            self._claim(storage, folder)
+            doomed = f"{name}{_DELETING}{secrets.token_hex(4)}"
+            self._catalog.rename_table((self._namespace, name), (self._namespace, doomed))
+            return DeletedLog(name, self._delete_table(doomed))
+
+    def finish_deleting(self) -> None:
+        """Deletes the files that a `delete` has left."""
+        for name in self._table_names():
+            if _DELETING in name:
+                with _failures():
+                    self._claim(*self._place_of(name))
+                    self._delete_table(name)
+
     def close(self) -> None:
         if self._connection:
             self._connection.catalog.close()
+
+    def _table_names(self) -> list[str]:
+        with _failures():
+            return [identifier[-1] for identifier in self._catalog.list_tables(self._namespace)]
+
+    def _metadata_location(self, name: str) -> str | None:
+        query = select(IcebergTables.metadata_location).where(
+            IcebergTables.table_namespace == self._namespace, IcebergTables.table_name == name
+        )
+        with _failures(), self._catalog.engine.connect() as connection:
+            return connection.scalar(query)
+
+    def _place_of(self, name: str) -> tuple[Storage, str]:
+        """Returns the storage and the folder of a table, without reading any of its files."""
+        io = WarehouseIO(self._catalog.properties)
+        folder, _, _ = io.path(self._metadata_location(name) or "").rpartition("/metadata/")
+        if not folder.startswith(f"{self._folder}/"):
+            hint = "check the settings `warehouse` and `catalog_url`. Nothing was deleted"
+            raise StoreError(f"the log of `{name}` is not in the project's warehouse, {self._folder}", hint)
+        return io.storage, folder
+
+    def _delete_table(self, name: str) -> int:
+        """Deletes a table's files and then its entry, and returns how many files it had."""
+        storage, folder = self._place_of(name)
+        paths = storage.walk(folder)
+        for path in paths:
+            storage.delete(path)
+        if storage.is_local:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._catalog.drop_table((self._namespace, name))
+        return len(paths)
 
     def _log_in(self, table: Table | None, source: Source) -> Log:
         if table is None:
@@ -142,7 +209,8 @@ class Logs:
         table = self._checked(source)
         if table is None:
             return self.open(source)
-        self._claim(Log(table, source))
+        log = Log(table, source)
+        self._claim(log.storage, log.folder)
         if table.properties[schemas.TIME_ROLE] != source.time:  # It is empty, and partitioned by another column.
             self._catalog.drop_table(table.name())
             self._create(source)
@@ -153,8 +221,8 @@ class Logs:
             raise contended(source) from None
         return Log(table, source)
 
-    def _claim(self, log: Log) -> None:
-        """Notes in the log's folder which SQLite catalog it belongs to, or refuses if that is another one.
+    def _claim(self, storage: Storage, folder: str) -> None:
+        """Notes in a log's folder which SQLite catalog it belongs to, or refuses if that is another one.
 
         A copied project has its own catalog. If both wrote to one folder, each would delete the other's files.
         """
@@ -162,15 +230,15 @@ class Logs:
         if catalog is None:
             return
         ours = str(catalog.resolve())
-        if log.storage.is_local:
-            ours = os.path.relpath(ours, Path(log.folder).resolve())
-        note = f"{log.folder}/catalog.txt"
-        owner = log.storage.read(note).decode()
+        if storage.is_local:
+            ours = os.path.relpath(ours, Path(folder).resolve())
+        note = f"{folder}/catalog.txt"
+        owner = storage.read(note).decode()
         if not owner:
-            log.storage.write(note, ours.encode())
+            storage.write(note, ours.encode())
         elif owner != ours:
             raise StoreError(
-                f"the log in {log.folder} belongs to another catalog, {Path(log.folder, owner).resolve()}",
+                f"the log in {folder} belongs to another catalog, {Path(folder, owner).resolve()}",
                 f"give a copied project its own copy of the warehouse. Once nothing else writes here, delete {note}",
             )
 
@@ -193,8 +261,8 @@ class Logs:
                 table = self._catalog.load_table((self._namespace, source.name))
             except NoSuchTableError:
                 return None
-        stored_format = table.properties.get(_FORMAT_PROPERTY)
-        if stored_format != FORMAT:
+        stored_format = table.properties.get(FORMAT_PROPERTY)
+        if stored_format not in (_FIRST_FORMAT, FORMAT):
             raise newer_format(f"the log of `{source.name}`", stored_format)
         return table
 

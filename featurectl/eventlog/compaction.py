@@ -14,6 +14,7 @@ from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.manifests import LogFile
 from featurectl.eventlog.reader import POSITION, Range
+from featurectl.eventlog.replacing import give_up_old_events
 from featurectl.kernels.columns import raw_values, whole
 
 _MERGED_BYTES = 64 << 20
@@ -51,6 +52,7 @@ def compact(logs: Logs, sources: Sequence[Source], grace: int) -> list[Compacted
     reports = []
     for source in filter(logs.has_log, sources):
         merged_away = merge_small_files(logs, source, THOROUGH)
+        logs.commit(source, give_up_old_events)
         expired = logs.commit(source, lambda log: log.expire_snapshots(keep=1))
         deleted = logs.commit(source, lambda log: delete_unused_files(log, grace))
         reports.append(Compacted(source.name, merged_away, expired, deleted))

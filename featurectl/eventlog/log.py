@@ -5,9 +5,11 @@ DuckDB is imported only for the annotations, because `plan` opens logs and never
 
 import json
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, cast
 
@@ -15,15 +17,16 @@ import pyarrow as pa
 from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table, Transaction
-from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.update.snapshot import ExpireSnapshots
 from pyiceberg.types import StringType
 
 from featurectl.compiler.plan import Source
 from featurectl.compiler.types import FLOAT, INT, INT_MAX, STRING
 from featurectl.eventlog.datafiles import read_file, write_files
+from featurectl.eventlog.load_records import SEGMENTS, LoadRecord, LoadRecords
 from featurectl.eventlog.manifests import LogFile, data_files, detached
 from featurectl.eventlog.reader import ARRIVED, POSITION, RECEIPT, Range, SourceReader
+from featurectl.eventlog.transactions import QuickTransaction
 from featurectl.eventlog.warehouse import WarehouseIO
 from featurectl.platform.errors import ConflictError
 from featurectl.platform.storage import Storage
@@ -33,10 +36,13 @@ if TYPE_CHECKING:
 
 __all__ = ["ARRIVED", "GIVEN_SINCE", "POSITION", "RECEIPT", "Log", "Range", "contended", "float_field"]
 
+FORMAT = "2"
+"""The format of a log that has a record of loads. Until its first load it has format 1, which is the same otherwise."""
+
 # The names of the table's properties. Those that end in a dot are prefixes.
+FORMAT_PROPERTY = "featurectl.format"
 GIVEN_SINCE = "featurectl.given-since."
 _END = "featurectl.end"
-_FILE = "featurectl.file."
 _APPENDS = "featurectl.appends"
 _LOAD = "featurectl.load"
 _OFFSETS = "featurectl.offsets"
@@ -67,10 +73,27 @@ def contended(source: Source) -> ConflictError:
     return ConflictError(f"another writer kept changing the log of `{source.name}`", "try again")
 
 
+def _new_mark() -> str:
+    return secrets.token_hex(4)
+
+
+Recorder = Callable[[int, int], Sequence[LoadRecord]]
+"""Given how many events an append adds and where they end, returns the records of loads that it makes or changes."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Files that a correction takes out of a log, those that it puts in, and the mark that the log then has."""
+
+    old: Sequence[LogFile]
+    new: Sequence[DataFile]
+    mark: str = field(default_factory=_new_mark)
+
+
 class Log(SourceReader):
     """The log as it stood when it was opened. To change it, get it from `Logs.commit`, which retries a lost race.
 
-    Each append gets a random mark, and the table's properties keep the most recent marks.
+    Each append gets a random mark, and the table's properties keep the most recent since the last correction.
     """
 
     is_cheap_to_scan = True
@@ -79,6 +102,7 @@ class Log(SourceReader):
         self._table = table
         self._io = cast(WarehouseIO, table.io)
         self._only: Sequence[LogFile] | None = None
+        self._swap: Swap | None = None
         self._marks = table.properties.get(_APPENDS, "").split()
         self.source = source
         self.mark = self._marks[-1] if self._marks else ""
@@ -122,11 +146,21 @@ class Log(SourceReader):
         log = copy(self)
         log._table = detached(self._table)
         log._only = files
+        vars(log).pop("loads", None)  # It would be pickled too.
+        return log
+
+    def after(self, swap: Swap) -> "Log":
+        """Returns the log as it would read after the swap. Its next `append` commits that too."""
+        gone = {file.data.file_path for file in swap.old}
+        staying = [file for file in self.files(Range()) if file.data.file_path not in gone]
+        log = copy(self)
+        log._only = [*staying, *map(LogFile, swap.new)]
+        log._swap = swap
         return log
 
     def file_bounds(self) -> list[int]:
-        spans = {span for name, span in self._table.properties.items() if name.startswith(_FILE)}
-        return sorted(int(position) for span in spans for position in span.split())
+        spans = [(load.start, load.stop) for load in self.loads.standing if load.start < load.stop]
+        return [position for span in spans for position in span]
 
     def _scan_files(self, duck: "Duck", files: Sequence[LogFile], names: Sequence[str], within: Range) -> str:
         duck.read_from(self.storage, {self.path(file): file.data.file_size_in_bytes for file in files})
@@ -165,9 +199,18 @@ class Log(SourceReader):
         stored = json.loads(self._table.properties.get(_OFFSETS, "{}")).get(topic_id, {})
         return {int(partition): offset for partition, offset in stored.items()}
 
+    @property
+    def has_streamed(self) -> bool:
+        """Whether any events have come by the log's topic."""
+        return _OFFSETS in self._table.properties
+
+    @cached_property
+    def loads(self) -> LoadRecords:
+        return LoadRecords(self.storage, self.folder, self._table.properties, self.end)
+
     def has_file(self, digest: str) -> bool:
-        """Returns whether an append has recorded this digest, which means that its file has been ingested."""
-        return _FILE + digest in self._table.properties
+        """Returns whether the file with this digest has been ingested, and not taken back."""
+        return digest in self.loads.digests
 
     def has_gained(self, name: str) -> bool:
         """Returns whether the column was declared after the log had been made."""
@@ -191,12 +234,16 @@ class Log(SourceReader):
     def path(self, file: LogFile) -> str:
         return self._io.path(file.data.file_path)
 
-    def read(self, file: LogFile, columns: list[str] | None = None) -> pa.Table:
-        """Returns a file's rows as they are stored, with those of the named columns that it has, or with all."""
-        return read_file(self.storage, self.path(file), columns)
+    def read(self, file: LogFile | str, columns: list[str] | None = None) -> pa.Table:
+        """Returns a file's rows as they are stored, with those of the named columns that it has, or with all.
+
+        A file that a load keeps is given by its location.
+        """
+        path = self._io.path(file) if isinstance(file, str) else self.path(file)
+        return read_file(self.storage, path, columns)
 
     def used_files(self) -> set[str]:
-        """Returns the path of every file that the table's metadata or one of its snapshots names."""
+        """Returns the path of every file that the table's metadata, one of its snapshots or one of its loads names."""
         locations = {self._table.metadata_location}
         locations.update(entry.metadata_file for entry in self._table.metadata.metadata_log)
         for snapshot in self._table.snapshots():
@@ -204,7 +251,8 @@ class Log(SourceReader):
             for manifest in snapshot.manifests(self._io):
                 locations.add(manifest.manifest_path)
                 locations.update(file.data.file_path for file in data_files(self._io, manifest))
-        return set(map(self._io.path, locations))
+        locations.update(location for load in self.loads.standing for location in load.kept or ())
+        return {*map(self._io.path, locations), *self.loads.paths}
 
     # Writing
 
@@ -216,27 +264,35 @@ class Log(SourceReader):
         self,
         events: Iterable[pa.Table],
         end: int,
-        digests: Iterable[str],
+        record: Recorder | None = None,
         absent: Iterable[str] = (),
         cursor: str | None = None,
     ) -> int:
-        """Commits events, sorted by time, and the digests of their files, all or nothing. Returns how many events.
+        """Commits events, sorted by time, and what `record` says of loads, all or nothing. Returns how many events.
 
-        `end` is the log's new end, and `absent` names the columns that one of those files did not have.
+        `end` is the log's new end, and `absent` names the columns that one of their files did not have.
         """
         files = self._write_new(events)
-        properties = {_FILE + digest: f"{self.end} {end}" for digest in digests}
+        added = sum(file.record_count for file in files)
+        end = end if files else self.end
+        properties = {GIVEN_SINCE + name: str(end) for name in absent} if files else {}
         if cursor is not None:
             properties[_CURSOR] = cursor
-        if not files:
-            if properties:
-                with self._transaction() as transaction:
-                    transaction.set_properties(properties)
-            return 0
-        mark = _new_mark()
-        properties |= {GIVEN_SINCE + name: str(end) for name in absent}
-        properties[_LOAD] = mark
-        return self._commit(files, end, mark, properties, summary={})
+        records = record(added, end) if record else ()
+        if records:
+            properties[SEGMENTS] = self.loads.write(records, whole=self._swap is not None)
+            properties[FORMAT_PROPERTY] = FORMAT
+
+        swap = self._swap
+        if swap and (swap.old or swap.new):
+            self._correct(Swap(swap.old, [*swap.new, *files], swap.mark), end, properties)
+        elif files:
+            mark = _new_mark()
+            self._commit(files, end, mark, properties | {_LOAD: mark}, summary={})
+        elif properties:
+            with self._transaction() as transaction:
+                self._set_properties(transaction, properties)
+        return added
 
     def archive(self, events: Iterable[pa.Table], end: int, topic_id: str, offsets: Mapping[int, int]) -> int:
         """Commits events, sorted by time, with the offsets of the log's topic that they reach. Returns how many."""
@@ -252,9 +308,8 @@ class Log(SourceReader):
         return True
 
     def rewrite(self, old: Sequence[LogFile], new: Sequence[DataFile]) -> None:
-        """Swaps files for others with fewer events. No earlier mark leads here, so all rows are then built anew."""
-        mark = _new_mark()
-        self._overwrite(old, new, {_APPENDS: mark, _LOAD: mark})
+        """Swaps files for others with other events. No earlier mark leads here, so all rows are then built anew."""
+        self._correct(Swap(old, new), self.end, {})
 
     def expire_snapshots(self, keep: int) -> int:
         """Forgets all but the last `keep` snapshots and the tagged ones, and returns how many it forgot.
@@ -287,18 +342,32 @@ class Log(SourceReader):
     ) -> int:
         marks = " ".join([*self._marks, mark][-_KEPT_MARKS:])
         with self._transaction() as transaction:
-            transaction.set_properties(properties | {_END: str(end), _APPENDS: marks})
+            self._set_properties(transaction, properties | {_END: str(max(end, self.end)), _APPENDS: marks})
             with transaction.update_snapshot(summary).merge_append() as snapshot:
                 for file in files:
                     snapshot.append_data_file(file)
+        self._limit_snapshots()
+        return sum(file.record_count for file in files)
+
+    def _correct(self, swap: Swap, end: int, properties: dict[str, str]) -> None:
+        # The end moves even with no new event, so that rows from before the correction are behind those from after it.
+        end = max(end, self.end + 1)
+        self._overwrite(swap.old, swap.new, properties | {_END: str(end), _APPENDS: swap.mark, _LOAD: swap.mark})
+        self._limit_snapshots()
+
+    def _limit_snapshots(self) -> None:
         if len(self._table.snapshots()) >= 2 * _KEPT_SNAPSHOTS:
             with suppress(ConflictError):
                 self.expire_snapshots(_KEPT_SNAPSHOTS)
-        return sum(file.record_count for file in files)
+
+    def _set_properties(self, transaction: Transaction, properties: dict[str, str]) -> None:
+        transaction.set_properties(properties)
+        if SEGMENTS in properties and self.loads.old_properties:
+            transaction.remove_properties(*self.loads.old_properties)
 
     def _overwrite(self, old: Sequence[LogFile], new: Sequence[DataFile], properties: dict[str, str]) -> None:
         with self._transaction() as transaction:
-            transaction.set_properties(properties)
+            self._set_properties(transaction, properties)
             with transaction.update_snapshot().overwrite() as snapshot:
                 for gone in old:
                     snapshot.delete_data_file(gone.data)
@@ -308,32 +377,7 @@ class Log(SourceReader):
     @contextmanager
     def _transaction(self) -> Iterator[Transaction]:
         try:
-            with _Transaction(self._table) as transaction:
+            with QuickTransaction(self._table) as transaction:
                 yield transaction
         except (CommitFailedException, ValidationException):
             raise contended(self.source) from None
-
-
-def _new_mark() -> str:
-    return secrets.token_hex(4)
-
-
-class _Transaction(Transaction):
-    """A transaction that keeps its view of the table's metadata until something changes.
-
-    PyIceberg's copies all of the metadata each time that it looks at it, which is half of a commit. It has no public
-    way to tell whether anything has changed, so this reads its private `_table` and `_updates`.
-    """
-
-    _cached: TableMetadata | None = None
-    _cached_base: TableMetadata | None = None
-    _cached_updates: tuple[object, ...] | None = None
-
-    @property
-    def table_metadata(self) -> TableMetadata:
-        base = self._table.metadata
-        if self._cached is None or self._cached_base is not base or self._cached_updates is not self._updates:
-            self._cached = super().table_metadata
-            self._cached_base = base
-            self._cached_updates = self._updates
-        return self._cached

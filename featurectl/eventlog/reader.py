@@ -212,3 +212,30 @@ class SourceReader(ABC):
         if column == POSITION:
             return f"{self.field(column)} {operator} {bound:d}"
         return f"{self.field(column)} {operator} make_timestamptz({max(bound, times.EARLIEST):d}::BIGINT)"
+
+
+class NoEvents(SourceReader):
+    """Stands in for a log that has been deleted."""
+
+    is_cheap_to_scan = True
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.mark = ""
+        self.end = 0
+        self.field_ids = {name: field_id for field_id, name in enumerate(self.types)}
+
+    def grew_from(self, mark: str) -> bool:
+        return not mark
+
+    def files(self, within: Range) -> Sequence[EventFile]:
+        return []
+
+    def only(self, files: Sequence[Any]) -> SourceReader:
+        return self
+
+    def file_bounds(self) -> list[int]:
+        return []
+
+    def _scan_files(self, duck: "Duck", files: Sequence[Any], names: Sequence[str], within: Range) -> None:
+        return None

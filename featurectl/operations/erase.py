@@ -8,7 +8,7 @@ from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.fingerprints import columns_of
 from featurectl.compiler.plan import Feature, Plan, Service
 from featurectl.compiler.types import STRING
-from featurectl.eventlog.removal import Match, remove_rows
+from featurectl.eventlog.removal import Match, purge, remove_rows
 from featurectl.inference_hooks import artifacts
 from featurectl.inference_hooks.artifacts import Artifacts, read_json
 from featurectl.inference_hooks.distributions import Distribution
@@ -23,12 +23,13 @@ def erase(project: Project, entity: str, key: Mapping[str, Any], announce: Calla
     """Erases one entity. `announce` is told of each view that is built again."""
     subject = Subject(project, entity, key)
     result = erase_events(project, subject, announce)
-    # The feature log comes last, because until the rows were rebuilt, other entities' lookups could log the key.
+    # The feature log comes last, because until the rows were corrected, other entities' lookups could log the key.
     matches = _matches_by_service(subject)
     for service, its_matches in matches.items():
         if its_matches:
             for table in existing(project, service):
-                result.logged_rows += remove_rows(project.logs, table, its_matches)
+                result.logged_rows += remove_rows(project.logs, table, its_matches).events
+                purge(project.logs, table)
     for model in project.models.versions():
         folder = Artifacts(project.workspace).folder(model)
         if model.service and _has_in_vocabulary(model, folder, matches.get(model.service, ())):

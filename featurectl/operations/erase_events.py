@@ -1,7 +1,7 @@
 """The first half of `erase`, which removes an entity from the sources' logs and the online rows."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +10,15 @@ import pyarrow as pa
 from featurectl.compiler import times
 from featurectl.compiler.origins import DIRECT
 from featurectl.compiler.plan import Entity, Plan, Source, View
-from featurectl.eventlog.removal import Match, remove_rows
+from featurectl.eventlog.reader import Correction
+from featurectl.eventlog.removal import Match, purge, remove_rows
 from featurectl.formats.convert import convert_strictly
 from featurectl.online.generations import Generations
 from featurectl.online.stores.opening import open_store
 from featurectl.operations import garbage, materialize
 from featurectl.platform.errors import FeaturectlError, InputError, NotFoundError, suggest
 from featurectl.project import Project
+from featurectl.registry.versions import Applied
 from featurectl.streaming import catchup
 from featurectl.streaming.stream import Stream
 
@@ -30,7 +32,7 @@ class Erased:
     logged_rows: int = 0
     """How many rows were removed from the feature log."""
     rebuilt: list[str] = field(default_factory=list)
-    """The views that were built again."""
+    """The views that were built again, and not corrected in place, as those of a streaming source are."""
     remains: list[str] = field(default_factory=list)
     """Where the key may still be, and until when."""
 
@@ -121,33 +123,29 @@ def _checked_key(entity: Entity, given: Mapping[str, Any]) -> dict[str, pa.Scala
 def erase_events(project: Project, subject: Subject, announce: Callable[[str], None]) -> Erased:
     """Removes the entity's events from every log that any plan has had, and then its traces from the online stores.
 
-    Other entities' features may have been made from its events too, so each view of such a source is rebuilt.
+    Other entities' features may have been made from its events too, so those rows are corrected as well.
     """
     result = Erased()
     with project.workspace.turn("online"):
-        applied = project.applied()
-        plan = applied.plan
+        plan = project.applied().plan
         stream = project.stream_of(*plan.sources)
         sources = {source.name: source for past in (*subject.plans, plan) for source in past.sources}
         matches = _matches_by_source(subject)
         result.remains += _unsearched_sources(subject, plan, matches)
-        held_at = project.generations(applied.namespace).holds(plan.views)
-        for source in sources.values():
-            if matches.get(source.name):
-                its_stream = stream if source in plan.sources else None
-                _erase_from_log(project, its_stream, source, matches[source.name], result)
-    try:
-        for name, removed in result.events.items():
-            if not plan.views_fed_by(name):
-                continue
-            is_streaming = stream is not None and sources[name].origin.is_streamed
-            until = None if is_streaming else held_at.get(name)
-            reports = materialize.materialize(project, until, removed > 0, announce, name, verify=False)
-            result.rebuilt += [report.view for report in reports if report.rebuilt]
-        result.remains += _scrub_stores(project, applied.namespace)
-    except FeaturectlError as error:
-        message = f"the events have left the log, but not the online rows: {error.message}"
-        raise type(error)(message, f"{error.hint}, then erase again") from None
+        # The old files are read to correct the rows. They go afterwards, even if that fails.
+        with ExitStack() as purges:
+            corrections: dict[str, list[Correction]] = {}
+            for source in sources.values():
+                if not matches.get(source.name):
+                    continue
+                result.remains += _catch_up_with_origin(stream if source in plan.sources else None, source)
+                if project.logs.revision(source):
+                    logged = replace(source, origin=DIRECT) if source.origin.is_external else source  # It once was.
+                    events, correction = remove_rows(project.logs, logged, matches[source.name])
+                    purges.callback(purge, project.logs, logged)
+                    result.events[source.name] = events
+                    corrections[source.name] = [correction] if correction else []
+            _erase_online(project, corrections, announce, result)
     bad_rows = project.workspace.folder("bad-rows")
     if any(bad_rows.iterdir()):
         result.remains.append(f"Any of its rows that were set aside in {bad_rows}.")
@@ -174,37 +172,52 @@ def _unsearched_sources(subject: Subject, plan: Plan, matches: Mapping[str, list
     ]
 
 
-def _erase_from_log(
-    project: Project, stream: Stream | None, source: Source, matches: list[Match], result: Erased
-) -> None:
-    """Removes the matching events from a source's log, and adds to `result` what stays at the source's origin."""
+def _catch_up_with_origin(stream: Stream | None, source: Source) -> list[str]:
+    """Gets the events that are on their way from Kafka into the log, and returns what stays at the source's origin."""
     origin = source.origin
     if origin.is_external:
         remedy = "delete them there, then run `featurectl materialize`"
-        result.remains.append(f"Its rows in your table {origin.address}, and their features: {remedy}.")
-        if not project.logs.revision(source):
-            return
-        source = replace(source, origin=DIRECT)  # It had a log of its own once.
-    elif origin.is_streamed and stream:
+        return [f"Its rows in your table {origin.address}, and their features: {remedy}."]
+    if origin.is_synced:
+        remedy = "delete them there, then run `featurectl sync` and erase again. One that changes there comes back"
+        return [f"Its rows in the {origin.noun} {origin.address}, which {source.name} is read from: {remedy}."]
+    if origin.is_streamed and stream:
         catchup.flush(stream, source)
-        result.remains += _remains_in_kafka(stream, source)
-    elif origin.is_streamed:
-        result.remains.append(f"Its messages in topic {origin.address}, and in featurectl's for that source.")
-    result.events[source.name] = remove_rows(project.logs, source, matches)
+        return _remains_in_kafka(stream, source)
+    if origin.is_streamed:
+        return [f"Its messages in topic {origin.address}, and in featurectl's for that source."]
+    return []
 
 
-def _scrub_stores(project: Project, namespace: str) -> list[str]:
+def _erase_online(
+    project: Project, corrections: Mapping[str, list[Correction]], announce: Callable[[str], None], result: Erased
+) -> None:
+    """Corrects the rows of these sources' views and scrubs the stores, and adds to `result` what came of it."""
+    applied = project.applied()
+    try:
+        for name, its_corrections in corrections.items():
+            if applied.plan.views_fed_by(name):
+                reports = materialize.correct(project, name, its_corrections, announce)
+                result.rebuilt += [report.view for report in reports if report.rebuilt]
+        result.remains += _scrub_stores(project, applied)
+    except FeaturectlError as error:
+        message = f"the events have left the log, but not the online rows: {error.message}"
+        raise type(error)(message, f"{error.hint}, then erase again") from None
+
+
+def _scrub_stores(project: Project, applied: Applied) -> list[str]:
     """Drops the old generations, has each store wipe what it has deleted, and returns what they say may remain."""
     workspace = project.workspace
-    with workspace.turn("online"):
-        garbage.sweep(project)
-        notes = [store.scrub() for store in project.stores.values()]
-        if workspace.settings.online_url != workspace.own_settings.online_url:
-            # `up` has put this store aside, and `down` fills it again.
-            with closing(open_store(workspace.own_settings, workspace.root)) as own_store:
-                Generations(own_store, namespace).collect([])
-                notes.append(own_store.scrub())
-    return [note for note in notes if note]
+    garbage.sweep(project)
+    project.generations(applied.namespace).clear_feeds(applied.plan.views)  # They list the keys of changed rows.
+    notes = [store.scrub() for store in project.stores.values()]
+    if workspace.settings.online_url != workspace.own_settings.online_url:
+        # `up` has put this store aside, and `down` fills it again.
+        with closing(open_store(workspace.own_settings, workspace.root)) as own_store:
+            Generations(own_store, applied.namespace).collect([])
+            notes.append(own_store.scrub())
+    with workspace.scratch():  # This removes the scratch files of any command that was killed.
+        return [note for note in notes if note]
 
 
 def _remains_in_kafka(stream: Stream, source: Source) -> list[str]:

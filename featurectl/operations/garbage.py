@@ -6,7 +6,9 @@ Other operations end with a part of it: `collect` or `sweep`.
 from dataclasses import dataclass, field
 
 from featurectl.compiler.plan import Source
+from featurectl.monitoring.stored import existing
 from featurectl.online.change_feed import Bell
+from featurectl.operations.origins import past_sources, release_origins
 from featurectl.project import Project
 from featurectl.registry.versions import Applied
 from featurectl.streaming import positions
@@ -22,6 +24,9 @@ class Collected:
     generations: int = 0
     jobs: int = 0
     topics: list[str] = field(default_factory=list)
+    unused_logs: list[str] = field(default_factory=list)
+    """The removed sources that still have a log. Only `delete-log` deletes one."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def collect(project: Project) -> Collected:
@@ -55,20 +60,35 @@ def gc(project: Project) -> Collected:
     """Does what `sweep` does, and also deletes our topics for the jobs that are gone and the sources that have left."""
     project.applied()  # This refuses a folder with no plan, before the lock leaves a file in it.
     with project.workspace.turn("online"):
-        applied = project.applied()
-        project.stream_of(*applied.plan.sources)  # This refuses another Kafka, or none.
-        stream = project.stream(applied.namespace)
-        if stream is None:
-            return sweep(project)
-        our_topics = {topic for topic in stream.kafka.topics() if topic.startswith(stream.names.prefix)}
-        collected = sweep(project)
+        collected = remove_unused(project)
+        collected.unused_logs = unused_logs(project)
+    return collected
+
+
+def remove_unused(project: Project) -> Collected:
+    """Does the work of `gc`. Callers must have the workspace's `online` lock."""
+    applied = project.applied()
+    project.stream_of(*applied.plan.sources)  # This refuses another Kafka, or none.
+    stream = project.stream(applied.namespace)
+    topics = stream.kafka.topics() if stream else {}
+    collected = sweep(project)
+    if stream:
+        our_topics = {topic for topic in topics if topic.startswith(stream.names.prefix)}
         needed = _topics_of_jobs(stream)
-        for source in _sources_ever_streamed(project, applied):
+        for source in sources_ever_streamed(project, applied).values():
             if source in applied.plan.sources or not _wind_up(stream, source, our_topics):
                 needed.update(stream.names.of_source(source).topics)
         collected.topics = sorted(our_topics - needed)
         stream.kafka.delete(collected.topics)
+    collected.warnings += release_origins(project, past_sources(project))
+    project.logs.finish_deleting()
     return collected
+
+
+def unused_logs(project: Project) -> list[str]:
+    """Returns the names of the logs whose sources the applied plan does not have."""
+    used = {source.name for source in (*project.applied().plan.sources, *existing(project))}
+    return [name for name in project.logs.names() if name not in used]
 
 
 def _topics_of_jobs(stream: Stream) -> set[str]:
@@ -85,16 +105,16 @@ def _wind_up(stream: Stream, source: Source, our_topics: set[str]) -> bool:
 
     They stay if they have pushes that the gate has not read. Those pass the gate if the source ever streams again.
     """
-    if stream.names.of_source(source).log in our_topics:
+    if stream.names.of_source(source).log in our_topics and stream.logs.revision(source):
         drain(stream, source)
     return positions.park(stream, source)
 
 
-def _sources_ever_streamed(project: Project, applied: Applied) -> list[Source]:
-    """Returns each source that any plan has read from Kafka, as it was last declared with a topic."""
+def sources_ever_streamed(project: Project, applied: Applied) -> dict[str, Source]:
+    """Returns, by name, each source that any plan has read from Kafka, as it was last declared with a topic."""
     sources: dict[str, Source] = {}
     for version in range(1, applied.version + 1):
         past = project.registry.version(version, applied.namespace)
         if past:
             sources |= {source.name: source for source in past.plan.sources if source.origin.is_streamed}
-    return list(sources.values())
+    return sources

@@ -19,7 +19,7 @@ import pyarrow as pa
 from featurectl.compiler import times
 from featurectl.compiler.plan import Column, Plan, Source
 from featurectl.compiler.types import FLOAT, Type
-from featurectl.eventlog import gate
+from featurectl.eventlog import gate, loads
 from featurectl.eventlog.declared import naming_columns
 from featurectl.eventlog.duck import connect
 from featurectl.eventlog.log import Log
@@ -344,7 +344,8 @@ class _Run:
             def admit(log: Log) -> int | None:
                 if log.has_file(digest):  # Another run of the same file has got there first.
                     return None
-                return gate.admit(duck, log, [staged], [digest])
+                file = loads.StagedFile(str(self._reader.path), [digest], staged)
+                return gate.admit(duck, log, [staged], lambda *added: [loads.new_load(duck, log, [file], *added)])
 
             admitted = self._project.logs.commit(self._source, admit)
         if admitted is None:

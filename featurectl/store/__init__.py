@@ -6,21 +6,24 @@ PyIceberg or DuckDB.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from featurectl.operations.plan import Proposal, propose, propose_rollback
 from featurectl.platform.errors import InputError, disk_failures, shown, warn_of_slips
-from featurectl.store.arguments import PathLike, Time, duration, micros, path_of, paths_of, require_names, silent, words
+from featurectl.store.arguments import PathLike, Time, duration, micros, path_of, require_names, silent, words
+from featurectl.store.loading import LoadingMethods
 from featurectl.store.models import ModelMethods
 from featurectl.store.monitoring import MonitoringMethods
 from featurectl.store.ranking import RankingMethods
+from featurectl.store.reports import warned
+from featurectl.store.sync import SyncMethods
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from featurectl.eventlog.catalog import DeletedLog
     from featurectl.eventlog.compaction import Compacted
     from featurectl.eventlog.ingests import Ingested
     from featurectl.formats.readers.style import StyleOptions
@@ -34,17 +37,9 @@ if TYPE_CHECKING:
     from featurectl.streaming.messages.rejects import Reject
 
 Frame = TypeVar("Frame")
-_Report = TypeVar("_Report", "Ingested", "Joined")
 
 
-def _warned(report: _Report) -> _Report:
-    """Issues a report's warnings at the line of the user's call, and returns the report."""
-    for text in report.warnings:
-        warnings.warn(text, stacklevel=3)
-    return report
-
-
-class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
+class FeatureStore(LoadingMethods, ModelMethods, MonitoringMethods, RankingMethods, SyncMethods):
     """A project's definitions, events, features and models, worked on directly and with no server.
 
         with FeatureStore(".") as store:
@@ -96,7 +91,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         """
         from featurectl.operations.apply import apply
 
-        return apply(self._project, proposal or self.plan(), on_build, force)
+        return warned(apply(self._project, proposal or self.plan(), on_build, force))
 
     def plan_rollback(self, version: int | None = None) -> Proposal:
         """Returns the proposal to go back to an earlier plan, by default the one before the current."""
@@ -112,48 +107,6 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         `version` is by default the one before the current. The other arguments and the result are those of `apply`.
         """
         return self.apply(self.plan_rollback(version), force=force, on_build=on_build)
-
-    def ingest(
-        self,
-        source: str,
-        files: PathLike | Iterable[PathLike],
-        *,
-        time: Time | None = None,
-        skip_bad_rows: bool = False,
-        allow_repeats: bool = False,
-        nulls: Iterable[str] = (),
-        on_progress: Callable[[int, int], None] = silent,
-        **style: Unpack[StyleOptions],
-    ) -> Ingested:
-        """Appends the events in files to a source's log, in one commit.
-
-        Training sets see them at once, and lookups after `materialize`. While the source is streaming, this puts them
-        online too.
-
-        Args:
-            source: The source's name.
-            files: A CSV, Parquet, JSON or xlsx file, a folder of them, or a list of those.
-            time: The time of every event, for files that have no column for it.
-            skip_bad_rows: Whether to set bad rows aside in a file, and go on. By default one refuses the whole ingest.
-            allow_repeats: Whether rows that equal earlier events, and have no `@id`, count again.
-            nulls: The texts that mean null in the files.
-            on_progress: Called with the bytes that have been read, and the bytes in all.
-            **style: What the files leave open, as with the command's flags: `timezone="Europe/Berlin"`, and so on.
-
-        Returns:
-            The counts of `events`, `duplicates` and `bad_rows`, and any `warnings`, which are also issued.
-        """
-        from featurectl.eventlog.file_events import FileOptions
-        from featurectl.formats.readers.style import Style
-        from featurectl.formats.spelling.clocks import local_time
-        from featurectl.operations.ingest import ingest
-
-        require_names(source=source)
-        paths = paths_of(files)
-        file_style = Style(**style)
-        time_micros = None if time is None else local_time(time, "`time`", file_style)
-        options = FileOptions(time_micros, skip_bad_rows, words(nulls, "nulls"), file_style, allow_repeats)
-        return _warned(ingest(self._project, source, paths, options, on_progress))
 
     def push(self, source: str, events: Any, *, token: str | None = None) -> Ingested:
         """Appends events that are in memory to a source, all or none.
@@ -262,7 +215,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
                 Style(**style),
                 on_progress,
             )
-        return _warned(joined)
+        return warned(joined)
 
     def get_online_features(self, service: str, request: Any, at: Time | None = None) -> pa.Table:
         """Looks up the current values of a service's features.
@@ -301,7 +254,7 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         return compact(self._project, source, duration(grace, "grace"))
 
     def erase(self, entity: str, key: Mapping[str, Any], *, on_build: Callable[[str], None] = silent) -> Erased:
-        """Removes one entity's events and logged requests for good, and rebuilds every view of their sources.
+        """Removes one entity's events and logged requests for good, and corrects every row that was made from them.
 
         Unlike the command, it does not ask first.
 
@@ -334,6 +287,16 @@ class FeatureStore(ModelMethods, MonitoringMethods, RankingMethods):
         from featurectl.operations.garbage import gc
 
         return gc(self._project)
+
+    def delete_log(self, source: str) -> DeletedLog:
+        """Deletes the log of a source that the applied plan no longer has, for good. It does not ask first.
+
+        The result of `gc` lists such logs as `unused_logs`. A new source can then take the name, with any columns.
+        """
+        from featurectl.operations.unused_logs import delete_log
+
+        require_names(source=source)
+        return delete_log(self._project, source)
 
     def rejects(self, source: str | None = None, *, limit: int = 100) -> list[Reject]:
         """Returns the latest Kafka messages that the gate has rejected, oldest first.

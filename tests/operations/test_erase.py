@@ -66,7 +66,7 @@ def test_the_key_is_gone_from_every_file_and_row(applied, folder, online_url, mo
     assert holders(folder, online_url)
 
     result = store.erase("user", {"user": GONE})
-    assert (result.events, result.logged_rows, result.rebuilt) == ({"logins": 1, "sales": 3}, 2, ["bought", "till"])
+    assert (result.events, result.logged_rows, result.rebuilt) == ({"logins": 1, "sales": 3}, 2, [])
     assert holders(folder, online_url) == []
     assert store.feature_log("s")["user"].to_pylist() == ["ann"]
     assert store.feature_log("shops")["shop"].to_pylist() == [3]
@@ -83,7 +83,7 @@ def test_an_erase_that_is_cut_short_is_finished_by_the_next(applied, folder, mon
     store.push("sales", [SALES[0], SALES[1], SALES[3]])
     store.materialize(until=at(2))
     with monkeypatch.context() as patch:
-        patch.setattr(materialize, "materialize", lambda *_, **__: 1 / 0)
+        patch.setattr(materialize, "correct", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             store.erase("user", {"user": GONE})
     assert "Erased 0 events of sales" in run(folder, "erase", "user", f"user={GONE}").stdout

@@ -16,7 +16,7 @@ def erase(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even at a terminal.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove one entity's events for good, and rebuild every feature that was made from them."""
+    """Remove one entity's events for good, and correct every feature that was made from them."""
     if not yes and sys.stdin.isatty():
         typer.confirm(f"Erase {entity} {' '.join(pairs)}? This cannot be undone.", abort=True, err=True)
     with open_store() as store:
@@ -27,5 +27,6 @@ def erase(
     erased = [f"{counted(events, 'event')} of {source}" for source, events in result.events.items()]
     erased.append(counted(result.logged_rows, "logged request"))
     print(f"Erased {', '.join(erased)}.")
-    print(f"Rebuilt {', '.join(result.rebuilt) or 'no view'}.")
+    if result.rebuilt:
+        print(f"Rebuilt {', '.join(result.rebuilt)}.")
     print("What may remain:", *result.remains, sep="\n  ")

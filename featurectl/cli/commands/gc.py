@@ -2,12 +2,13 @@
 
 from featurectl.cli.opening import open_store
 from featurectl.cli.options import Json
-from featurectl.cli.output import counted, print_json
+from featurectl.cli.output import counted, note_warnings, print_json
 
 
 def gc(as_json: Json = False) -> None:
     """Remove the generations, Flink jobs and topics that the applied plan does not use."""
     removed = open_store().gc()
+    note_warnings(removed.warnings)
     if as_json:
         print_json(removed)
         return
@@ -15,3 +16,5 @@ def gc(as_json: Json = False) -> None:
     jobs = counted(removed.jobs, "job")
     topics = counted(len(removed.topics), "topic")
     print(f"Removed {generations}, {jobs} and {topics}.")
+    for source in removed.unused_logs:
+        print(f"The removed source {source} still has a log. `featurectl delete-log {source}` deletes it.")

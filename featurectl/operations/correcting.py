@@ -1,0 +1,42 @@
+"""The steps around the commit of a correction, which `revert` and `ingest --replace` have in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from featurectl.compiler.plan import Source
+from featurectl.eventlog.reader import Correction
+from featurectl.operations import materialize
+from featurectl.platform.errors import ConflictError, FeaturectlError
+from featurectl.project import Project
+from featurectl.streaming import catchup
+
+_NOT_ONLINE = "the log is corrected, but the online rows are not"
+
+
+@contextmanager
+def correcting(
+    project: Project, source: Source, announce: Callable[[str], None] = lambda _: None
+) -> Iterator[list[Correction]]:
+    """Yields a list for the corrections that the block commits to a source's log, and then corrects its online rows.
+
+    It has the `online` lock throughout. Another writer of rows would not know what was removed, and would rebuild.
+    """
+    with project.workspace.turn("online"):
+        applied = project.applied()
+        if source not in applied.plan.sources:
+            raise ConflictError(f"source `{source.name}` has been changed meanwhile", "run the command again")
+        # An online store that is down fails the command here, while nothing has changed.
+        project.generations(applied.namespace).heads(applied.plan.views_fed_by(source.name))
+        stream = project.stream_of(source)
+        if stream:
+            catchup.flush(stream, source)  # What was sent before the correction is corrected too.
+        corrections: list[Correction] = []
+        yield corrections
+        try:
+            materialize.correct(project, source.name, corrections, announce)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"{_NOT_ONLINE}: run `featurectl materialize`")
+            raise
+        except FeaturectlError as error:
+            hint = f"{error.hint}, then run `featurectl materialize`"
+            raise type(error)(f"{_NOT_ONLINE}: {error.message}", hint) from None
