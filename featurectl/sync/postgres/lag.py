@@ -1,0 +1,73 @@
+"""Says how far a log is behind its slot, and what that costs the server."""
+
+from pydantic import ByteSize
+
+from featurectl.compiler import times
+from featurectl.sync.origin import Lag
+from featurectl.sync.postgres import server, slots
+from featurectl.sync.postgres.place import Place
+from featurectl.sync.postgres.session import Connection
+from featurectl.sync.postgres.slots import Slot, drop_statement
+
+_MOST_BYTES = 1_000_000_000
+"""How much WAL a slot may hold before that is a problem. It is what a server keeps anyway, by default."""
+_MOST_UNREAD_BYTES = 50_000_000
+_LONGEST_UNREAD = times.HOUR
+"""With `_MOST_UNREAD_BYTES`, how far behind a slot may be while nobody reads it."""
+
+
+def lag_of(connection: Connection, source: str, name: str, place: Place | None) -> Lag:
+    """Returns the lag of the source whose slot has this name."""
+    every = {slot.name: slot for slot in slots.all_slots(connection)}
+    slot = every.pop(name, None)
+    lag = Lag(problems=_abandoned(connection, list(every.values())))
+    sync = f"`featurectl sync {source}`"
+    if slot is None or slot.is_lost:
+        if place:
+            lag.problems.append(f"it has lost its replication slot, so changes are missing: {sync} takes a snapshot")
+        return lag
+    now = server.now(connection)
+    lag.unit = "byte"
+    lag.behind = max(now.lsn - max(slot.confirmed, place.lsn if place else 0), 0)
+    lag.held_bytes = slot.held_bytes
+    if place:
+        lag.seconds = max(now.time - place.time, 0) / times.SECOND if lag.behind else 0
+    holds = f"its replication slot {name} holds {_size(slot.held_bytes)} of WAL"
+    lag.note = holds if slot.reader else f"{holds}, and nobody is following it"
+    limit = slots.wal_limit(connection)
+    is_late = lag.behind > _MOST_UNREAD_BYTES or (lag.seconds or 0) * times.SECOND > _LONGEST_UNREAD
+    is_large = slot.held_bytes > min(_MOST_BYTES, limit // 2 if limit is not None else _MOST_BYTES)
+    risk = "the server's disk is full" if limit is None else f"the server gives it up at {_size(limit)}"
+    if slot.reader is None and (is_late or is_large):
+        remedy = f"run `featurectl sync {source} --follow`, or remove the source and apply"
+        lag.problems.append(f"{lag.note}. That grows until {risk}: {remedy}")
+    elif is_large:
+        remedy = "if the lag is small, end the database's oldest open transaction; if not, see why sync is slow"
+        lag.problems.append(f"{holds}. That may grow until {risk}: {remedy}")
+    return lag
+
+
+def slot_notice(connection: Connection, name: str) -> str:
+    """Returns what a user must know of a slot that has just been made."""
+    limit = slots.wal_limit(connection)
+    notice = (
+        f"made the replication slot {name}. PostgreSQL now keeps its WAL until it is synced, so keep "
+        "`featurectl sync --follow` running, or sync often. The slot goes when the source is removed. "
+    )
+    if limit is None:
+        return notice + "Nothing limits that WAL, which can fill the server's disk: set `max_slot_wal_keep_size`"
+    return notice + f"Beyond {_size(limit)}, its `max_slot_wal_keep_size`, the next sync takes a new snapshot"
+
+
+def _abandoned(connection: Connection, others: list[Slot]) -> list[str]:
+    """Returns a problem for each large slot that nobody reads. A project that was deleted cannot speak for its own."""
+    return [
+        f"the replication slot {slot.name} of another project, or of another copy of this one, holds "
+        f"{_size(slot.held_bytes)} of WAL: sync that project, or if it is gone run {drop_statement(slot.name)}"
+        for slot in others
+        if slot.reader is None and slot.database == connection.info.dbname and slot.held_bytes > _MOST_BYTES
+    ]
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
