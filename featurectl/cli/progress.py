@@ -34,6 +34,16 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 @contextmanager
+def spinner() -> Iterator[Callable[[str], None]]:
+    """Yields a function to call with a line about work of an unknown size. The line shows only on a terminal."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("") as status:
+        yield lambda line: status.update(Text(line))
+
+
+@contextmanager
 def live_table() -> Iterator[Callable[[str, Iterable[Sequence[object]]], None]]:
     """Yields a function to call with a title and rows. On a terminal each table takes the place of the last."""
     from rich.console import Console

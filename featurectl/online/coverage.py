@@ -184,6 +184,3 @@ def built_by_earlier_version(generations: Generations, views: Sequence[View]) ->
     """Returns the views of which some store has rows in an old format. They may also lack a key list."""
     pairs = chain.from_iterable(zip(views, one.head_pairs(views), strict=True) for one in generations.each.values())
     return {view for view, pair in pairs if any(head.generation and head.generation.has_old_rows for head in pair)}
-
-
-without_key_lists = built_by_earlier_version

@@ -5,15 +5,16 @@ that fails or is killed leaves the old plan in service.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from featurectl.compiler.diff import Change
 from featurectl.compiler.plan import Source, View
-from featurectl.online.coverage import without_key_lists
+from featurectl.online.coverage import built_by_earlier_version
 from featurectl.online.generations import Generations
 from featurectl.operations import garbage, stream_jobs
 from featurectl.operations.materializer import Goal, Materializer
+from featurectl.operations.origins import release_origins
 from featurectl.operations.plan import Proposal
 from featurectl.platform.errors import InputError
 from featurectl.project import Project, broken_models
@@ -29,6 +30,8 @@ class Outcome:
 
     version: int
     changes: tuple[Change, ...]
+    warnings: list[str] = field(default_factory=list)
+    """What could not be cleaned up in the origins of the sources that have left."""
 
 
 def apply(project: Project, proposal: Proposal, announce: Callable[[str], None], force: bool) -> Outcome:
@@ -45,14 +48,15 @@ def apply(project: Project, proposal: Proposal, announce: Callable[[str], None],
         steps.refuse_another_kafka()
         steps.prepare_topics(force)
         steps.prepare_logs()
-        unlisted = steps.views_without_key_lists()
-        goals = steps.build_rows(unlisted)
-        steps.start_jobs(unlisted)
+        outdated = steps.outdated_views()
+        goals = steps.build_rows(outdated)
+        steps.start_jobs(outdated)
         version = steps.switch_plan(goals)
+        warnings = release_origins(project, proposal.base.plan.sources)
         write_feast_config(project.workspace)
         garbage.collect(project)
     steps.await_gates()
-    return Outcome(version, proposal.changes)
+    return Outcome(version, proposal.changes, warnings)
 
 
 def _refuse_if_overtaken(project: Project, proposal: Proposal) -> None:
@@ -109,30 +113,30 @@ class _Steps:
         for source in self._new.sources:
             self._project.logs.prepare(source)
 
-    def views_without_key_lists(self) -> set[View]:
-        """Returns the views that are built again though they have not changed, as a store could lose their rows."""
-        return without_key_lists(self._generations, self._new.views)
+    def outdated_views(self) -> set[View]:
+        """Returns the views that are built again though they have not changed, as their rows are in an old format."""
+        return built_by_earlier_version(self._generations, self._new.views)
 
-    def build_rows(self, unlisted: set[View]) -> list[Goal]:
+    def build_rows(self, outdated: set[View]) -> list[Goal]:
         """Builds the rows of the views that are not streaming, where they are not ready. Returns the goals reached."""
         views = [view for view in self._new.views if view not in self._streaming_views]
         ready = self._views_with_ready_rows(views)
         # While `materialize --until` holds rows of a source's views at some instant, its new views get such rows too.
         held_at = self._generations.holds(self._old.views)
         goals = [
-            Goal(view, until=held_at.get(self._new.source_of(view).name), rebuild=view in unlisted)
+            Goal(view, until=held_at.get(self._new.source_of(view).name), rebuild=view in outdated)
             for view in views
-            if view in unlisted or view not in ready
+            if view in outdated or view not in ready
         ]
         self._reach(goals)
         return goals
 
-    def start_jobs(self, unlisted: set[View]) -> None:
+    def start_jobs(self, outdated: set[View]) -> None:
         """Gives each streaming view a Flink job, and waits until the rows of the new ones have caught up."""
         stream = self._stream
         if stream is None:
             return
-        stream_jobs.ensure_jobs(stream, self._new, self._streaming_views, unlisted, self._announce, verify=False)
+        stream_jobs.ensure_jobs(stream, self._new, self._streaming_views, outdated, self._announce, verify=False)
         # More events have passed the gate during the builds.
         stream_jobs.archive_changing_sources(stream, self._old, self._new)
 

@@ -8,8 +8,9 @@ from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, View
 from featurectl.devstack.processes import ProcessStatus, processes
 from featurectl.eventlog.reader import SourceReader
-from featurectl.online.coverage import with_lost_rows, without_key_lists
+from featurectl.online.coverage import built_by_earlier_version, with_lost_rows
 from featurectl.online.heads import Generation, gone_back, has_gone_back
+from featurectl.operations.origins import SyncStatus, sync_statuses
 from featurectl.platform.errors import FeaturectlError, InputError, StoreError
 from featurectl.project import Project
 from featurectl.project.broken_models import broken_by
@@ -34,6 +35,8 @@ class SourceStatus:
     name: str
     events: int
     stream: SourceHealth | None = None
+    sync: SyncStatus | None = None
+    """How far it is behind its origin, if `sync` reads that."""
 
 
 @dataclass
@@ -98,7 +101,7 @@ class _Stage(NamedTuple):
 
 
 def status(project: Project) -> Status:
-    """Returns the project's status. An online store, a Kafka or a Flink that is down is reported, and not raised."""
+    """Returns the project's status. A service or an origin that is down is reported, and not raised."""
     applied = project.registry.current()
     plan = applied.plan
     online_store = project.online.name
@@ -106,6 +109,7 @@ def status(project: Project) -> Status:
     report.services = [service.name for service in plan.services]
     logs = {source.name: project.logs.reader(source) for source in plan.sources}
     report.sources = [SourceStatus(name, log.events) for name, log in logs.items()]
+    _add_lags(report, project, applied)
     try:
         _add_views(report, project, applied, logs)
     except StoreError as error:
@@ -145,6 +149,17 @@ def _files_state(project: Project, applied: Applied) -> FilesState:
         return "invalid"
 
 
+def _add_lags(report: Status, project: Project, applied: Applied) -> None:
+    """Adds how far each synced source is behind its origin."""
+    cursors = {source: project.logs.open(source).cursor for source in applied.plan.sources if source.origin.is_synced}
+    if not cursors:
+        return
+    statuses = sync_statuses(project.workspace, applied.namespace, cursors)
+    for source in report.sources:
+        source.sync = statuses.get(source.name)
+    report.problems += [problem for one in statuses.values() for problem in one.problems]
+
+
 def _add_views(report: Status, project: Project, applied: Applied, logs: Mapping[str, SourceReader]) -> None:
     """Adds the state of each view's rows, as the online store and the logs show it."""
     plan = applied.plan
@@ -153,7 +168,7 @@ def _add_views(report: Status, project: Project, applied: Applied, logs: Mapping
     generations = project.generations(applied.namespace)
     floors = project.registry.floors.read()  # Before the heads, or a push in between would look like a loss.
     evicted = with_lost_rows(generations, plan.views)
-    unlisted = without_key_lists(generations, plan.views)
+    outdated = built_by_earlier_version(generations, plan.views)
     for view, (live_head, held_head) in zip(plan.views, generations.head_pairs(plan.views), strict=True):
         live = live_head.generation
         until = _held_at(view, held_head.generation or live)
@@ -163,8 +178,8 @@ def _add_views(report: Status, project: Project, applied: Applied, logs: Mapping
             state = "behind"
             error = gone_back(view.name, generations.store)
             report.problems.append(f"{error.message}: {error.hint}")
-        if view in unlisted:
-            fault = f"the rows of view `{view.name}` have no list of their keys, so an evicted one would go unnoticed"
+        if view in outdated:
+            fault = f"view `{view.name}` has rows that an earlier version of featurectl wrote"
             report.problems.append(f"{fault}: run `featurectl materialize`")
         report.views.append(ViewStatus(view.name, view.version, state, live.id if live else None, until))
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
@@ -16,6 +16,8 @@ FILE_NAME = "featurectl.toml"
 STATE_FOLDER = ".featurectl"
 _SECRET_OPTION = re.compile(r"password|secret|token|jaas|user\.info|key\.pem|keystore\.key|oauthbearer\.config")
 _SECRET_TEXT = re.compile(r"(?s)password=.*?;|-----BEGIN.*?-----END")
+_URL_PASSWORD = re.compile(r"(?s)://[^:/]*:(.*)@")
+_NAMED_SECRET = re.compile(r"(?i)(?:password|passwd|pwd|secret|token|key)\w*\s*=\s*(?:'((?:\\.|[^'])*)'|([^&;\s]+))")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[^ ]")
 _SYNTAX_HINT = 'write each setting as `name = "value"`, and a value with a backslash in single quotes'
@@ -57,6 +59,7 @@ class Settings(BaseSettings):
     lake_catalog: str = "default"
     lake_options: Options = Field({}, repr=False)
     connections: Options = Field({}, repr=False)
+    sync_options: Annotated[dict[str, str | list[str]], BeforeValidator(_flattened)] = Field({}, repr=False)
     online_stores: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,50}$")], str] = Field({}, repr=False)
     online_store: str = ""
     allow_eviction: bool = False
@@ -122,8 +125,12 @@ class Settings(BaseSettings):
 
     def redact(self, text: str) -> str:
         """Returns text from another program, which may quote its configuration, with every secret hidden."""
-        options = (*self.kafka_options.items(), *self.schema_registry_options.items(), *self.flink_options.items())
-        secrets = [value for name, value in options if _SECRET_OPTION.search(name)]
+        services = (self.kafka_options, self.schema_registry_options, self.flink_options)
+        options = [
+            option for table in (*services, self.warehouse_options, self.sync_options) for option in table.items()
+        ]
+        secrets = [str(value) for name, value in options if _SECRET_OPTION.search(name)]
+        secrets += [secret for address in self.connections.values() for secret in _secrets_in(address)]
         secrets.append(urlsplit(self.schema_registry_url).password or "")
         # The longest go first, because one secret may be part of another.
         for secret in sorted(secrets, key=len, reverse=True):
@@ -142,6 +149,14 @@ class Settings(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         """Puts the environment before the file, whose settings are given to the constructor."""
         return env_settings, init_settings
+
+
+def _secrets_in(address: str) -> list[str]:
+    """Returns the passwords and tokens in a database's URL or connection string, both as written and decoded."""
+    found = _URL_PASSWORD.findall(address)
+    for spelling in (address, unquote(address)):
+        found += [quoted or plain for quoted, plain in _NAMED_SECRET.findall(spelling)]
+    return [*found, *map(unquote, found)]
 
 
 def load_settings(root: Path) -> Settings:

@@ -134,6 +134,8 @@ class Bucket(Storage):
     """An S3 bucket. `options` are PyIceberg's, such as `s3.endpoint`."""
 
     is_local = False
+    _NOUN = "warehouse"
+    _SETTINGS = "the settings `warehouse` and `warehouse_options`"
 
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         self._name = name
@@ -178,8 +180,8 @@ class Bucket(Storage):
         except FileNotFoundError:
             raise
         except (OSError, ValueError) as error:
-            hint = "check that the bucket exists, and the settings `warehouse` and `warehouse_options`"
-            raise StoreError(f"the warehouse {S3}{self._name} failed: {first_line(error)}", hint) from None
+            hint = f"check that the bucket exists, and {self._SETTINGS}"
+            raise StoreError(f"the {self._NOUN} {S3}{self._name} failed: {first_line(error)}", hint) from None
 
 
 @lru_cache(16)

@@ -2,19 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import pyarrow as pa
 
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import Plan, Source
 from featurectl.formats.frames import Frame
 from featurectl.platform.errors import InputError
 from featurectl.platform.workspace import Workspace
 
 if TYPE_CHECKING:
+    from featurectl.eventlog.catalog import Logs
     from featurectl.eventlog.duck import Duck
+    from featurectl.eventlog.ingests import Ingested
     from featurectl.eventlog.log import Log
 
 Cursor: TypeAlias = Mapping[str, Any]
@@ -32,11 +34,16 @@ class Rows:
     """When each change was committed, as UTC timestamps. A batch of `changes` must give this."""
     deleted: pa.Array | None = None
     """Which of the changes are deletes. A delete needs only its key."""
+    rekeyed: pa.Array | None = None
+    """Which of the changes give a row a new key. They take effect at their commit, as the old key's delete does."""
+    is_superseded: Callable[[int], bool] | None = None
+    """Says, of a bad row by its index, whether the origin has replaced it since. It is then left out, and the origin
+    must warn of that."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
-    """What goes into the log in one commit."""
+    """What goes into the log in one commit. Its rows are read first, so reading them may change the other fields."""
 
     kind: Literal["new", "overlapping", "changes", "snapshot"]
     """What the rows are:
@@ -49,12 +56,25 @@ class Batch:
     rows: Iterable[Rows]
     """They are read once, to the end, and wait on disk. So a batch may be far larger than memory."""
     cursor: Cursor
-    """The cursor after these rows. It is not looked at until they have all been read, so they may fill it in."""
+    """The cursor after these rows."""
     at: int | None = None
     """The time of a snapshot, in microseconds."""
     is_last: bool = True
     """Whether it has all that the origin had when this round began. If not, `read` is called again."""
     warnings: list[str] = field(default_factory=list)
+    remedy: str = "correct it in the table, and sync again"
+    """What to do about a bad row, short of setting it aside."""
+
+
+class Load(ABC):
+    """A batch of whole files. It goes in as an ingest does, so that `loads` lists it and `revert` takes it back."""
+
+    cursor: Cursor
+    is_last: bool
+
+    @abstractmethod
+    def ingest(self, logs: "Logs", plan: Plan, skip_bad_rows: bool, cursor: Callable[["Log"], str]) -> "Ingested":
+        """Commits the files, with the text that `cursor` returns when it is called inside that commit."""
 
 
 @dataclass
@@ -65,6 +85,10 @@ class Lag:
     unit: str = ""
     """What `behind` counts, in the singular, such as `row` or `byte`."""
     seconds: float | None = None
+    held_bytes: int | None = None
+    """How much the origin keeps on its disk until it has been read."""
+    note: str = ""
+    """One more line for `status` to show."""
     problems: list[str] = field(default_factory=list)
     """What a person must see to, each with its remedy."""
 
@@ -86,7 +110,7 @@ class SyncedOrigin(ABC):
         """Tells this project from any other that reads the same origin."""
 
     @abstractmethod
-    def read(self, duck: "Duck", log: "Log", cursor: Cursor | None) -> Batch | None:
+    def read(self, duck: "Duck", log: "Log", cursor: Cursor | None) -> Batch | Load | None:
         """Returns the next batch after the cursor, or None if there is nothing to commit, which ends the round.
 
         The cursor is None if this origin is to be read from the start. The log may have its events even then.

@@ -10,7 +10,7 @@ import typer
 
 from featurectl.cli.opening import open_store
 from featurectl.cli.options import Json
-from featurectl.cli.output import announce_build, counted, print_json
+from featurectl.cli.output import announce_build, counted, note_warnings, print_json, silencing_warnings
 from featurectl.platform.errors import InputError
 
 if TYPE_CHECKING:
@@ -66,7 +66,9 @@ def _apply(store: "FeatureStore", proposal: "Proposal", yes: bool, force: bool, 
         refuse_breaking(proposal.breaks)  # The apply would refuse too, but only after the question about removals.
     if not yes:
         _confirm_removals(proposal)
-    outcome = store.apply(proposal, force=force, on_build=announce_build)
+    with silencing_warnings():
+        outcome = store.apply(proposal, force=force, on_build=announce_build)
+    note_warnings(outcome.warnings)
     if as_json:
         print_json(outcome)
     elif outcome.changes:

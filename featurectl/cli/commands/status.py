@@ -7,9 +7,10 @@ import typer
 
 from featurectl.cli.opening import open_store
 from featurectl.cli.options import Json
-from featurectl.cli.output import counted, note, print_json, print_table
+from featurectl.cli.output import counted, note, note_warnings, print_json, print_table
 
 if TYPE_CHECKING:
+    from featurectl.operations.origins import SyncStatus
     from featurectl.operations.status import Status
     from featurectl.streaming.health import JobHealth, SourceHealth
 
@@ -29,13 +30,15 @@ _STATES = {
 
 
 def status(as_json: Json = False) -> None:
-    """Show the applied plan, the logs and the online rows, and while streaming the health, lag and freshness."""
+    """Show the applied plan, the logs and the online rows, each source's lag, and the stream's health."""
     report = open_store().status()
     if as_json:
         print_json(report)
     else:
         _print_plan(report)
+        _print_synced(report)
         _print_stream(report)
+    note_warnings(source.sync.error for source in report.sources if source.sync and source.sync.error)
     for problem in report.problems:
         note(f"error: {problem}")
     if report.problems:
@@ -54,6 +57,24 @@ def _print_plan(report: "Status") -> None:
     views = [(view.name, view.version, _STATES[view.state].format(until=view.until)) for view in report.views]
     print_table([("view", "version", "online rows"), *views])
     print(f"\nservices: {', '.join(report.services) or 'none'}")
+
+
+def _print_synced(report: "Status") -> None:
+    synced = {source.name: source.sync for source in report.sources if source.sync}
+    _print_section(
+        ("source", "synced from", "lag", ""),
+        [(name, status.origin, _lag(status), status.note) for name, status in synced.items()],
+    )
+
+
+def _lag(status: "SyncStatus") -> str:
+    parts = [] if status.has_synced else ["never synced"]
+    if status.behind:
+        parts.append(counted(status.behind, status.unit))
+    if status.seconds:
+        parts.append(f"{round(status.seconds, 1):,.10g} s")
+    is_known = status.behind is not None or status.seconds is not None
+    return ", ".join(parts) or ("none" if is_known else "unknown")
 
 
 def _print_stream(report: "Status") -> None:

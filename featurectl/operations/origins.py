@@ -1,0 +1,128 @@
+"""What operations other than `sync` ask of the synced origins: their lag, and to clean up after a source has left.
+
+The origins are imported at their first use, so that a project with none does not wait for them.
+"""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from featurectl.compiler import times
+from featurectl.compiler.plan import Source
+from featurectl.platform.errors import FeaturectlError, disk_failures, first_line
+from featurectl.platform.settings import STATE_FOLDER
+from featurectl.platform.workspace import Workspace
+from featurectl.project import Project
+
+_LAG_SECONDS = 5
+
+
+@dataclass
+class SyncStatus:
+    """How far a source's log is behind its origin. `sync.origin.Lag` says what the fields mean."""
+
+    origin: str
+    has_synced: bool
+    behind: int | None = None
+    unit: str = ""
+    seconds: float | None = None
+    held_bytes: int | None = None
+    note: str = ""
+    problems: list[str] = field(default_factory=list)
+    error: str | None = None
+    """Why the origin could not be asked."""
+
+
+@contextmanager
+def named_failures(workspace: Workspace, name: str) -> Iterator[None]:
+    """Puts a source's name before any failure of the block, and hides the secrets in it."""
+    redact = workspace.settings.redact
+    try:
+        with disk_failures():
+            yield
+    except FeaturectlError as error:
+        raise type(error)(f"source `{name}`: {redact(error.message)}", redact(error.hint)) from None
+    except Exception as error:  # A driver may raise anything, and that must not stop the other sources.
+        cause = redact(f"{type(error).__name__}: {first_line(error)}")
+        unexpected = FeaturectlError(
+            f"source `{name}`: {cause}", "nothing is lost: try again, and report it if it lasts"
+        )
+        raise unexpected.with_traceback(error.__traceback__) from None
+
+
+def failure_note(workspace: Workspace, name: str) -> Path:
+    """Returns the empty file that exists while a source's last sync on this machine has failed."""
+    return workspace.root / STATE_FOLDER / "sync" / f"{name}.failed"
+
+
+def sync_statuses(workspace: Workspace, namespace: str, cursor_texts: Mapping[Source, str]) -> dict[str, SyncStatus]:
+    """Asks the sources' origins for their lag, all at once, and waits a few seconds for their answers."""
+    from featurectl.sync import cursors
+    from featurectl.sync.origins import origin_of
+
+    answers: dict[str, SyncStatus] = {}
+
+    def ask(source: Source) -> None:
+        try:
+            with named_failures(workspace, source.name), closing(origin_of(workspace, source, namespace)) as origin:
+                cursor = cursors.load(source, cursor_texts[source]).cursor
+                answers[source.name] = SyncStatus(source.origin.kind, cursor is not None, **asdict(origin.lag(cursor)))
+        except FeaturectlError as error:
+            answers[source.name] = SyncStatus(source.origin.kind, bool(cursor_texts[source]), error=str(error))
+
+    # They are daemons, because a driver cannot be made to give up on a server that does not answer.
+    threads = [threading.Thread(target=ask, args=[source], daemon=True) for source in cursor_texts]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + _LAG_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+    statuses = {}
+    for source, text in cursor_texts.items():
+        silence = f"source `{source.name}`: its origin gave no answer in {_LAG_SECONDS} s"
+        status = answers.get(source.name) or SyncStatus(source.origin.kind, bool(text), error=silence)
+        status.note = workspace.settings.redact(status.note)
+        status.problems = [*map(workspace.settings.redact, status.problems), *_last_failure(workspace, source.name)]
+        statuses[source.name] = status
+    return statuses
+
+
+def _last_failure(workspace: Workspace, name: str) -> list[str]:
+    try:
+        seconds = int(failure_note(workspace, name).stat().st_mtime)
+    except OSError:
+        return []
+    failed_at = times.format_time(seconds * times.SECOND)
+    return [f"the last sync of `{name}` failed, at {failed_at}: run `featurectl sync {name}` to see why"]
+
+
+def release_origins(project: Project, sources: Iterable[Source]) -> list[str]:
+    """Cleans up in the origins that these declarations name and the applied plan does not. Returns any warnings."""
+    workspace = project.workspace
+    applied = project.applied()
+    in_use = {(source.name, source.origin) for source in applied.plan.sources}
+    left = {(source.name, source.origin): source for source in sources if source.origin.is_synced}
+    warnings = []
+    for source in (source for identity, source in left.items() if identity not in in_use):
+        from featurectl.sync.origins import release
+
+        try:
+            with named_failures(workspace, source.name):
+                release(workspace, source, applied.namespace)
+        except FeaturectlError as error:
+            left_behind = "Its replication slot may be left, and fill the database's disk"
+            warnings.append(f"{error.message}. {left_behind}: {error.hint}, then run `featurectl gc`")
+    return warnings
+
+
+def past_sources(project: Project) -> list[Source]:
+    """Returns every synced source that an earlier plan has declared, and whose connection is still in the settings."""
+    applied = project.applied()
+    connections = project.workspace.settings.connections
+    plans = [project.registry.plan(version) for version in range(1, applied.version)]
+    synced = [source for plan in plans for source in plan.sources if source.origin.is_synced]
+    return [source for source in synced if source.origin.connection in connections]

@@ -1,0 +1,114 @@
+"""`sync`, which brings the logs and the online rows of the synced sources up to their origins."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from featurectl.compiler.plan import Plan
+from featurectl.eventlog import compaction
+from featurectl.operations import materialize
+from featurectl.operations.origins import failure_note, named_failures
+from featurectl.platform.errors import FeaturectlError, InputError, StoreError
+from featurectl.project import Project
+from featurectl.sync.rounds import Flags, Rounds, Synced
+
+
+def sync(
+    project: Project, names: Sequence[str], flags: Flags, progress: Callable[[str, int], None]
+) -> tuple[list[Synced], list[FeaturectlError]]:
+    """Syncs the named sources, or all that are synced. Returns a report of each, and the errors of those that failed.
+
+    `progress` is given a source's name, and how many of its rows have been read.
+    """
+    reports = []
+    errors = []
+    for name in chosen(project.applied().plan, names):
+        report = Synced(name)
+        reports.append(report)
+        with closing(SourceSync(project, name, flags, threading.Event())) as one:
+            try:
+                one.round(report, progress)
+            except FeaturectlError as error:
+                errors.append(error)
+        if report.events:
+            merge_small_files(project, name)
+    return reports, errors
+
+
+def chosen(plan: Plan, names: Sequence[str]) -> list[str]:
+    """Returns the names, once each, or with none those of all the synced sources. It refuses any other source."""
+    for name in names:
+        if not plan.source(name).origin.is_synced:
+            hint = f'declare where it comes from, as in `source {name} from sql "TABLE"`; or use `ingest` or `push`'
+            raise InputError(f"source `{name}` is not one that `sync` reads", hint)
+    return list(dict.fromkeys(names)) or [source.name for source in plan.sources if source.origin.is_synced]
+
+
+class SourceSync:
+    """Keeps one source's log and online rows up to its origin. One thread uses it, and closes it."""
+
+    def __init__(self, project: Project, name: str, flags: Flags, stop: threading.Event) -> None:
+        self._project = project
+        self._name = name
+        self._rounds = Rounds(project.workspace, project.registry, project.logs, name, flags, stop)
+        self._is_online = False
+        """Whether the rows are known to be up to the log. At first they are not, as an earlier run may have died."""
+
+    def round(self, report: Synced, progress: Callable[[str, int], None]) -> None:
+        """Commits what is new and puts it online. If that fails, the report says how far it got and why."""
+        workspace = self._project.workspace
+        read = 0
+
+        def count(rows: int) -> None:
+            nonlocal read
+            read += rows
+            progress(self._name, read)
+
+        try:
+            with named_failures(workspace, self._name):
+                try:
+                    count(0)
+                    self._rounds.run(report, count)
+                except FeaturectlError:
+                    with suppress(FeaturectlError):  # The batches before the one that failed are in the log.
+                        self._put_online(report)
+                    raise
+                self._put_online(report)
+        except FeaturectlError as error:
+            report.error = str(error)
+            with suppress(OSError, StoreError):
+                workspace.folder("sync")
+                failure_note(workspace, self._name).touch()
+            raise
+        finally:
+            report.warnings = [workspace.settings.redact(text) for text in report.warnings]
+        failure_note(workspace, self._name).unlink(missing_ok=True)
+
+    def wait(self, seconds: float) -> bool:
+        """Waits for a change for at most that long, and returns whether a round is called for."""
+        with named_failures(self._project.workspace, self._name):
+            return self._rounds.wait(seconds)
+
+    def close(self) -> None:
+        self._rounds.close()
+
+    def _put_online(self, report: Synced) -> None:
+        """Brings the source's rows up to its log. Unlike a push, it leaves held rows held, as it runs unattended."""
+        if self._is_online and not report.events:
+            return
+        self._is_online = False
+        project = self._project
+        try:
+            with project.workspace.turn("online"):
+                if any(source.name == self._name for source in project.applied().plan.sources):
+                    materialize.correct(project, self._name, (), lambda _: None)
+        except FeaturectlError as error:
+            hint = f"{error.hint}, then sync again"
+            raise type(error)(f"its events are in the log, but not online: {error.message}", hint) from None
+        self._is_online = True
+
+
+def merge_small_files(project: Project, name: str) -> None:
+    """Merges the small files of a source's log. A failure is passed over, as the next sync tries again."""
+    with suppress(FeaturectlError, OSError):
+        compaction.merge_small_files(project.logs, project.applied().plan.source(name), compaction.AFTER_PUSH)

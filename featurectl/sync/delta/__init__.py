@@ -1,0 +1,1 @@
+"""`from delta`: a Delta table, through the library deltalake. Start at `origin.py`."""
