@@ -1,7 +1,8 @@
 """Says where each feature of a view lives in its tiles.
 
 A row has a `Series` of tiles for each step that the view's windows use. A tile is a fixed number of 64-bit slots: a
-header, and then a `Part` for each state. Features that need the same state share a part.
+header, a `Part` for each state, and its revision. Features that need the same state share a part. A row is stored in
+far fewer bytes than its slots have, as `kernels/packing/` describes.
 """
 
 import json
@@ -11,6 +12,7 @@ from functools import cached_property
 from featurectl.compiler.aggregates import form_of
 from featurectl.compiler.aggregates.contract import State, Table
 from featurectl.compiler.plan import Expr, Feature, View, Window, canonical
+from featurectl.compiler.slots import INTEGER, NUMBER_OF_EVENTS, TILE_START, Slot, slots_of, with_twins
 from featurectl.compiler.times import EARLIEST, HOUR, MAX_AHEAD, format_duration
 from featurectl.compiler.types import INT, INT_MAX
 
@@ -18,11 +20,10 @@ from featurectl.compiler.types import INT, INT_MAX
 START = 0
 EVENTS = 1
 TILE_HEADER = 2
-# Every row opens with its format and the time of its newest event, followed by each series' number of tiles.
-FORMAT_SLOT = 0
-NEWEST_SLOT = 1
-ROW_HEADER = 2
 SLOT_BYTES = 8
+# Beside its tiles, a stored row has a header and a checksum, and each series' number of tiles.
+_ROW_BYTES = 18
+_SERIES_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Part:
     offset: int
 
     @property
+    def identity(self) -> str:
+        """A text that is the same for parts that hold the same state. Parts are laid out in its order."""
+        return json.dumps([self.state.identity, canonical(self.argument), canonical(self.where)])
+
+    @property
     def blob_slot(self) -> int | None:
         """The slot of the tile that refers to this part's bytes in the heap, or None if it has none."""
         if isinstance(self.state, Table):
@@ -43,16 +49,14 @@ class Part:
             return None
         return self.offset + self.state.value_slot
 
-    def bytes(self, events: int) -> int:
-        """Returns its size in a tile with that many events, all different.
+    def table_bytes(self, events: int) -> int:
+        """Returns the size of its table, if it has one, in a tile with that many events that all differ.
 
-        Strings, and the vector of `first` or `last`, come on top.
+        Strings come on top.
         """
-        state = self.state
-        if isinstance(state, Table):
-            # The tile's reference and the table's number of entries take a slot each.
-            return SLOT_BYTES * (2 + min(events, state.cap) * state.width)
-        return SLOT_BYTES * len(state.empty)
+        if not isinstance(self.state, Table):
+            return 0
+        return SLOT_BYTES * (1 + min(events, self.state.cap) * self.state.width)
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,29 @@ class Series:
         """How many of the tiles a window can cover."""
         return self.window.steps + 1 if self.window else 1
 
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """What is expected of each slot of a tile. The revision is expected to be the number of events."""
+        start = Slot(TILE_START if self.window else INTEGER)
+        states = [slot for part in self.parts for slot in slots_of(part.state, part.argument, part.where)]
+        return with_twins([start, NUMBER_OF_EVENTS, *states, NUMBER_OF_EVENTS])
+
     def tile_bytes(self, events: int) -> int:
-        """Returns the size of a tile with that many events, as `Part.bytes` counts it."""
-        return TILE_HEADER * SLOT_BYTES + sum(part.bytes(events) for part in self.parts)
+        """Returns the memory that a tile with that many events takes while it is unpacked."""
+        return self.width * SLOT_BYTES + sum(part.table_bytes(events) for part in self.parts)
+
+    def stored_bytes(self, events: int, part: Part | None = None) -> int:
+        """Returns the most that a tile with that many events, or one part of it, adds to a stored row.
+
+        Strings, and the vector of `first` or `last`, come on top.
+        """
+        if part:
+            slots = self.slots[part.offset : part.offset + len(part.state.empty)]
+            return sum(slot.stored_bytes(events) for slot in slots) + part.table_bytes(events)
+        own = self.slots[START].stored_bytes(events) if self.window else 0
+        own += 2 * NUMBER_OF_EVENTS.stored_bytes(events)
+        own += (self.width + 7) // 8  # Each slot may need a bit, to say whether it is as expected.
+        return own + sum(self.stored_bytes(events, part) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -100,9 +124,12 @@ class Layout:
         return min(series.window.start(at) if series.window else EARLIEST for series in self.series)
 
     def row_bytes(self, full: bool, events: int = INT_MAX) -> int:
-        """Returns the size of a row with that many events a tile, and in each series one tile, or all if `full`."""
-        tiles = sum(series.tile_bytes(events) * (series.most_tiles if full else 1) for series in self.series)
-        return (ROW_HEADER + len(self.series)) * SLOT_BYTES + tiles
+        """Returns a stored row's most bytes, with that many events a tile and one tile a series, or all if `full`."""
+        total = _ROW_BYTES
+        for series in self.series:
+            tiles = series.most_tiles if full else 1
+            total += _SERIES_BYTES + series.width + tiles * series.stored_bytes(events)
+        return total
 
 
 def layout_of(view: View) -> Layout:
@@ -150,5 +177,4 @@ def _series(step: int, features: list[Feature]) -> Series:
 
 
 def _identity(feature: Feature) -> str:
-    """Returns a text that is the same for features that can share a state. Parts are laid out in its order."""
-    return json.dumps([form_of(feature).state.identity, canonical(feature.argument), canonical(feature.where)])
+    return Part(form_of(feature).state, feature.argument, feature.where, 0).identity

@@ -61,14 +61,14 @@ def _view_details(plan: Plan, view: View) -> dict[str, Any]:
 
 
 def _feature_cost(feature: Feature, layout: Layout) -> dict[str, Any]:
-    """Returns the bytes that a feature's state adds to a row. Features that share a state pay for it once."""
+    """Returns the most bytes that a feature's state adds to a row. Features that share a state pay for it once."""
     [series] = [series for series in layout.series if feature.name in series.offsets]
     parts = [part for part in series.parts if part.offset == series.offsets[feature.name]]
     return {
         "name": feature.name,
         "type": str(feature.type),
-        "one_event": sum(part.bytes(1) for part in parts),
-        "most": series.most_tiles * sum(part.bytes(INT_MAX) for part in parts),
+        "one_event": sum(series.stored_bytes(1, part) for part in parts),
+        "most": series.most_tiles * sum(series.stored_bytes(INT_MAX, part) for part in parts),
     }
 
 
@@ -78,6 +78,6 @@ def _series_details(series: Series) -> dict[str, Any]:
         "step": format_duration(window.step) if window else None,
         "keeps": format_duration(window.length) if window else None,
         "most_tiles": series.most_tiles,
-        "tile_bytes": series.tile_bytes(INT_MAX),
+        "tile_bytes": series.stored_bytes(INT_MAX),
         "features": sorted(series.offsets),
     }

@@ -151,7 +151,7 @@ def test_check_warns_of_a_slow_row_and_explain_has_each_cost(folder):
     costs = json.loads(run(folder, "explain", "v", "--json").stdout)["features"]
     assert [(one["type"], one["one_event"], one["most"]) for one in costs] == [
         ("int", 0, 0),
-        ("list<float>", 40, 1_441 * (16 + 2_400)),
+        ("list<float>", 36, 1_441 * (12 + 2_400)),
     ]
 
 

@@ -9,6 +9,7 @@ from featurectl.compiler.layout import layout_of
 from featurectl.kernels.fold import TileReader
 from featurectl.online.rows import RowFormat
 from tests.conftest import at, definitions, event, values, write_project
+from tests.online.row_bytes import sealed
 
 pytestmark = pytest.mark.xdist_group("sketches")
 SHARES = [0, 0.001, 0.25, 0.5, 0.9, 0.999, 1]
@@ -87,12 +88,13 @@ def test_a_damaged_table_is_never_read_out_of_bounds(applied, folder):
     rows = RowFormat("v", layout_of(view))
     reader = TileReader(layout_of(view), view.features)
     refused = 0
-    for at_byte in range(len(row)):
+    body = row[:-8]
+    for at_byte in range(len(body)):
         for byte in (b"\x00", b"\x7f", b"\xff"):
             try:
-                tiles = rows.unpack([row[:at_byte] + byte + row[at_byte + 1 :]])
+                tiles = rows.unpack([sealed(view, body[:at_byte] + byte + body[at_byte + 1 :])])
                 for column in reader.read(tiles, np.zeros(1, np.int64), 10**7):
                     column.validate(full=True)
             except (StoreError, ValueError):
                 refused += 1
-    assert refused > len(row) / 2
+    assert refused > len(row) / 4

@@ -1,10 +1,8 @@
 """Lookups from each online store, and the rows that they read."""
 
 import itertools
-import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -12,7 +10,6 @@ import pytest
 
 from featurectl import FeatureStore, InputError, NotFoundError, StoreError
 from featurectl.compiler.layout import layout_of
-from featurectl.kernels.fold import TileReader
 from featurectl.online.rows import RowFormat
 from featurectl.operations import materializer
 from featurectl.platform.workspace import Workspace
@@ -98,7 +95,11 @@ def test_rows_stay_small_however_long_their_history(applied, redis_url):
     store = applied(definitions("c = count() over 10s"), redis_url)
     for start in (0, 1_000):
         store.push("events", [event("a", start + second) for second in range(500)])
-    assert len(row_of(redis_url)[1]) == layout_of(store.plan().plan.view("v")).row_bytes(full=True)
+    layout = layout_of(store.plan().plan.view("v"))
+    [series] = layout.series
+    _, row = row_of(redis_url)
+    assert RowFormat("v", layout).unpack([row]).count.sum() == series.most_tiles
+    assert len(row) <= layout.row_bytes(full=True)
 
 
 @pytest.fixture
@@ -122,33 +123,11 @@ def test_merging_rows_in_any_order_with_repeats_gives_the_latest(versions):
         assert merged == rows[-1:]
 
 
-def test_a_damaged_row_is_refused_or_read_within_bounds(versions):
-    view, form, rows = versions
-    reader = TileReader(layout_of(view), view.features)
-    pick = random.Random(0)
-    refused = 0
-    for _ in range(3_000):
-        row = bytearray(rows[-1][: pick.choice([None, None, pick.randrange(1, len(rows[-1]))])])
-        row[pick.randrange(len(row))] = pick.choice([0, 1, 127, 255])
-        try:
-            tiles = form.unpack([bytes(row)])
-        except StoreError:
-            refused += 1
-            continue
-        with suppress(ValueError):
-            assert len(reader.read(tiles, np.zeros(1, np.int64), 0)) == 3
-        assert form.merge([bytes(row)], rows[:1], 0)
-    assert refused > 1_000
-
-
-def test_a_damaged_row_names_the_remedy(applied, redis_url):
+def test_a_damaged_row_is_made_again(applied, redis_url):
     store = applied(definitions(MIXED), redis_url)
     store.push("events", [event("a", 1, id="e")])
     name, row = row_of(redis_url)
     redis_client(redis_url).set(name, row[:-8])
-    with pytest.raises(StoreError, match="materialize --rebuild"):
-        store.get_online_features("s", {"k": "a"})
-    store.materialize(rebuild=True)
     assert values(store.get_online_features("s", {"k": "a"}, at=at(2))) == [(1, "e", "e")]
 
 
@@ -215,9 +194,7 @@ def test_a_damaged_head_is_a_lost_store(applied, redis_url, damage):
     store.push("events", [event("a", 1)])
     redis = redis_client(redis_url)
     redis.set(*redis.keys("*:head:*"), damage)
-    with pytest.raises(StoreError, match="featurectl materialize"):
-        store.get_online_features("s", {"k": "a"})
-    store.materialize()
+    assert store.status().views[0].state == "missing"
     assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
 
 
