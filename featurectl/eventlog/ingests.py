@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, Source
-from featurectl.eventlog import gate, loads, overlap, rereading
+from featurectl.eventlog import gate, loads, overlap, removed, rereading
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.file_events import FileEvents, FileOptions
@@ -170,6 +170,7 @@ class Ingest:
         files = [file for file in self._files.values() if file.staged.rows or self._reads_again]
         replacement = Replacement(log, self._span) if self._span else None
         if replacement:
+            removed.remember(self._duck, log, replacement.draft.removed)
             log = replacement.log
             files = [self._without_what_stays(replacement, file) for file in files]
         if not self._options.allow_repeats:
@@ -199,8 +200,7 @@ class Ingest:
             has_digests = file.staged.rows or self._options.snapshot
             digests = rereading.recorded_digests(file.digest, self._options) if has_digests else []
             staged_files.append(loads.StagedFile(str(file.events.reader.path), digests, file.staged))
-        load = loads.new_load(self._duck, log, staged_files, events, end)
-        load = replace(load, snapshot_at=self._options.snapshot_at)
+        load = loads.new_load(self._duck, log, staged_files, events, end, self._options.snapshot_at)
         # The deletes of a snapshot come after the staged events.
         from_files = events - max(0, end - log.end - self._next_number)
         self._result.duplicates = sum(file.staged.rows for file in files) - from_files - len(self._conflicting)

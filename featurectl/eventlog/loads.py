@@ -38,7 +38,9 @@ class StagedFile:
     staged: Staged
 
 
-def new_load(duck: Duck, log: Log, files: Sequence[StagedFile], events: int, end: int) -> LoadRecord:
+def new_load(
+    duck: Duck, log: Log, files: Sequence[StagedFile], events: int, end: int, snapshot_at: int | None = None
+) -> LoadRecord:
     """Returns the record of a load that adds so many of these files' events to the log, up to position `end`."""
     loaded = []
     for file in files:
@@ -47,12 +49,15 @@ def new_load(duck: Duck, log: Log, files: Sequence[StagedFile], events: int, end
         stop = min(log.end + staged.next_number, end)
         loaded.append(LoadedFile(_storable(file.name), tuple(file.digests), start, stop, staged.oldest, staged.newest))
     repeats: list[Repeat] = []
-    for id_, rows in _repeated_loads(duck, log, [file.staged for file in files], events).items():
+    repeated = _repeated_loads(duck, log, [file.staged for file in files], events) if snapshot_at is None else {}
+    for id_, rows in repeated.items():
         if repeats and repeats[-1].last == id_ - 1:  # A file that grows each day repeats every load before it.
             repeats[-1] = Repeat(repeats[-1].first, id_, repeats[-1].rows + rows)
         else:
             repeats.append(Repeat(id_, id_, rows))
-    return LoadRecord(log.loads.next_id, tuple(loaded), log.end, end, times.now(), events, repeats=tuple(repeats))
+    return LoadRecord(
+        log.loads.next_id, tuple(loaded), log.end, end, times.now(), events, snapshot_at, repeats=tuple(repeats)
+    )
 
 
 def _storable(name: str) -> str:

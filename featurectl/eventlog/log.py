@@ -20,8 +20,9 @@ from pyiceberg.table import Table, Transaction
 from pyiceberg.table.update.snapshot import ExpireSnapshots
 from pyiceberg.types import StringType
 
+from featurectl.compiler import times
 from featurectl.compiler.plan import Source
-from featurectl.compiler.types import FLOAT, INT, INT_MAX, STRING
+from featurectl.compiler.types import FLOAT, INT, INT_MAX, INT_MIN, STRING
 from featurectl.eventlog.datafiles import read_file, write_files
 from featurectl.eventlog.load_records import SEGMENTS, LoadRecord, LoadRecords
 from featurectl.eventlog.manifests import LogFile, data_files, detached
@@ -47,6 +48,7 @@ _APPENDS = "featurectl.appends"
 _LOAD = "featurectl.load"
 _OFFSETS = "featurectl.offsets"
 _CURSOR = "featurectl.cursor"
+_CORRECTED = "featurectl.corrected"
 
 _KEPT_MARKS = 1_000
 _KEPT_SNAPSHOTS = 10
@@ -111,6 +113,7 @@ class Log(SourceReader):
         """The mark of the latest append that did not come through the log's topic, and so was hidden from Flink."""
         self.cursor = table.properties.get(_CURSOR, "")
         """How far `sync` has read the source's origin, in the origin's own terms. It is empty before the first."""
+        self.corrected_at = int(table.properties.get(_CORRECTED, INT_MIN))
         fields = table.schema().fields
         self.field_ids = {field.name: field.field_id for field in fields}
         stored_ints = {field.name for field in fields if field.doc == str(INT)}
@@ -285,6 +288,7 @@ class Log(SourceReader):
 
         swap = self._swap
         if swap and (swap.old or swap.new):
+            properties[_CORRECTED] = str(times.now())
             self._correct(Swap(swap.old, [*swap.new, *files], swap.mark), end, properties)
         elif files:
             mark = _new_mark()

@@ -104,6 +104,8 @@ class SourceReader(ABC):
     """A number for each column, including `POSITION` and `ARRIVED`."""
     tie_breaker: str | None = None
     """A column of times that orders events with equal times before their positions do, if the origin needs one."""
+    corrected_at: int = INT_MIN
+    """When the latest correction was committed, if there has been any."""
 
     def new_since(self, mark: str, position: int, corrections: Sequence[Correction] = ()) -> Range | None:
         """Returns the events that have come since an earlier reader had this `mark`, and this position as its `end`.

@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurectl.compiler.plan import CHANGED, DELETED, Source
-from featurectl.eventlog import compaction
+from featurectl.eventlog import compaction, removed
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.corrections import Draft
+from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.load_records import LoadRecord
 from featurectl.eventlog.log import Log, float_field
 from featurectl.eventlog.manifests import LogFile
@@ -37,10 +38,10 @@ class Removed(NamedTuple):
     correction: Correction | None
 
 
-def remove_rows(logs: Logs, source: Source, matches: Collection[Match]) -> Removed:
+def remove_rows(duck: Duck, logs: Logs, source: Source, matches: Collection[Match]) -> Removed:
     """Removes the rows that fit any of the matches, in one commit. They stay in the old files until `purge`."""
     with logs.rewriting(source):
-        return logs.commit(source, lambda log: _Removal(log, [*matches, *_widened(matches)]).commit())
+        return logs.commit(source, lambda log: _Removal(log, [*matches, *_widened(matches)]).commit(duck))
 
 
 def purge(logs: Logs, source: Source) -> None:
@@ -72,7 +73,7 @@ class _Removal:
         self._holders = [file for file in self._files if self._matching(log.read(file, self._names)).any()]
         self._lasting_rows = self._find_lasting_rows() if log.source.key and self._holders else None
 
-    def commit(self) -> Removed:
+    def commit(self, duck: Duck) -> Removed:
         log = self._log
         draft = Draft(log)
         rewritten: dict[str, list[str]] = {}
@@ -84,6 +85,7 @@ class _Removal:
                 rewritten[file] = [written.file_path for written in log.write([left])]
             else:
                 draft.swap_rows(file, rows.filter(is_match), left)
+        removed.remember(duck, log, draft.removed)
         records = list(self._changed_records(rewritten))
         draft.corrected().append([], log.end, lambda *_: records)
         return Removed(sum(file.rows for file in draft.removed), draft.correction())

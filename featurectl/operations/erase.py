@@ -8,6 +8,7 @@ from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.fingerprints import columns_of
 from featurectl.compiler.plan import Feature, Plan, Service
 from featurectl.compiler.types import STRING
+from featurectl.eventlog.duck import connect
 from featurectl.eventlog.removal import Match, purge, remove_rows
 from featurectl.inference_hooks import artifacts
 from featurectl.inference_hooks.artifacts import Artifacts, read_json
@@ -25,10 +26,10 @@ def erase(project: Project, entity: str, key: Mapping[str, Any], announce: Calla
     result = erase_events(project, subject, announce)
     # The feature log comes last, because until the rows were corrected, other entities' lookups could log the key.
     matches = _matches_by_service(subject)
-    for service, its_matches in matches.items():
-        if its_matches:
-            for table in existing(project, service):
-                result.logged_rows += remove_rows(project.logs, table, its_matches).events
+    with connect(project.workspace) as duck:
+        for service, its_matches in matches.items():
+            for table in existing(project, service) if its_matches else ():
+                result.logged_rows += remove_rows(duck, project.logs, table, its_matches).events
                 purge(project.logs, table)
     for model in project.models.versions():
         folder = Artifacts(project.workspace).folder(model)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from featurectl.compiler import times
 from featurectl.compiler.origins import DIRECT
 from featurectl.compiler.plan import Entity, Plan, Source, View
+from featurectl.eventlog.duck import connect
 from featurectl.eventlog.reader import Correction
 from featurectl.eventlog.removal import Match, purge, remove_rows
 from featurectl.formats.convert import convert_strictly
@@ -133,7 +134,7 @@ def erase_events(project: Project, subject: Subject, announce: Callable[[str], N
         matches = _matches_by_source(subject)
         result.remains += _unsearched_sources(subject, plan, matches)
         # The old files are read to correct the rows. They go afterwards, even if that fails.
-        with ExitStack() as purges:
+        with ExitStack() as purges, connect(project.workspace) as duck:
             corrections: dict[str, list[Correction]] = {}
             for source in sources.values():
                 if not matches.get(source.name):
@@ -141,7 +142,7 @@ def erase_events(project: Project, subject: Subject, announce: Callable[[str], N
                 result.remains += _catch_up_with_origin(stream if source in plan.sources else None, source)
                 if project.logs.revision(source):
                     logged = replace(source, origin=DIRECT) if source.origin.is_external else source  # It once was.
-                    events, correction = remove_rows(project.logs, logged, matches[source.name])
+                    events, correction = remove_rows(duck, project.logs, logged, matches[source.name])
                     purges.callback(purge, project.logs, logged)
                     result.events[source.name] = events
                     corrections[source.name] = [correction] if correction else []
@@ -216,8 +217,7 @@ def _scrub_stores(project: Project, applied: Applied) -> list[str]:
         with closing(open_store(workspace.own_settings, workspace.root)) as own_store:
             Generations(own_store, applied.namespace).collect([])
             notes.append(own_store.scrub())
-    with workspace.scratch():  # This removes the scratch files of any command that was killed.
-        return [note for note in notes if note]
+    return [note for note in notes if note]
 
 
 def _remains_in_kafka(stream: Stream, source: Source) -> list[str]:

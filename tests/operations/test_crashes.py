@@ -22,6 +22,7 @@ REQUEST = {"k": ["a", "b"]}
 LATER = [event("a", 20, 2, id="e2"), event("b", 40 * 86_400, 4, id="e3")]
 OPERATIONS = {
     "ingest": ("ingest", lambda folder: ["events", folder / "later.csv"], {}),
+    "replace": ("ingest", lambda folder: ["events", folder / "later.csv"], {"replace": (at(0), at(10**7))}),
     "push": ("push", lambda _: ["events", LATER], {}),
     "materialize": ("materialize", lambda _: [], {}),
     "rebuild": ("materialize", lambda _: [], {"rebuild": True}),
@@ -91,9 +92,9 @@ def test_killed_at_every_point(operation, kind, applied, folder, tmp_path, reque
     old = observe(fresh_copy("old"))
     new, keys = finish(fresh_copy("new"))
     assert (new == old) == (operation == "compact")
-    # A push commits to the log first. Until it is repeated, or `materialize` runs, the online rows are the old ones.
+    # These commit to the log first. Until they are repeated, or `materialize` runs, the online rows are the old ones.
     allowed = [old, new]
-    if operation == "push":
+    if operation in ("push", "replace"):
         allowed.append(Seen(new.offline, old.online))
 
     for point in itertools.count():

@@ -131,3 +131,58 @@ def test_the_key_is_found_as_an_id_within_a_pair_in_an_expression_and_under_an_o
     store.close()
     result = applied(re.sub(r"(user|pair|clicks) \{ name", r"\1 { uid", text)).erase("user", {"uid": GONE})
     assert (result.events, result.logged_rows, holders(folder, "")) == ({"clicks": 1, "signups": 1}, 2, [])
+
+
+def test_the_key_is_gone_from_what_loads_keep_and_from_reverted_ones(applied, folder):
+    store = applied(MARKET)
+    part = folder / "parts" / f"buyer={GONE}" / "0.parquet"
+    part.parent.mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist([SALES[3]]).drop_columns("buyer"), part)
+    for name, rows in (("bad", [SALES[2]]), ("mended", [SALES[1] | {"x": 5}])):
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
+    store.ingest("sales", folder / "parts")
+    store.push("sales", SALES[:2])
+    store.revert("sales", store.ingest("sales", folder / "bad.parquet").load)
+    mended = store.ingest("sales", folder / "mended.parquet", replace=(at(0), at(2)))
+
+    assert store.erase("user", {"user": GONE}).events == {"sales": 1}
+    assert holders(folder, "") == []
+    assert store.revert("sales", mended.load).restored == 1
+    assert values(store.get_online_features("s", ASKED)) == AFTER
+
+
+def test_no_older_version_comes_back_when_a_newer_is_erased(applied, folder, online_url):
+    text = """
+    entity user { user: string }
+    source orders {
+      order: int @key  user: string  x: float  t: timestamp @time  changed: timestamp @changed  gone: bool @deleted
+    }
+    view spent from orders by user { total = sum(x) }
+    service s { use spent.* }
+    """
+    lives = {
+        1: ["ann", GONE],  # It has moved to the entity.
+        2: [GONE, "ann"],
+        4: ["ann", GONE, "bo"],
+        8: ["ann", "deleted by the entity"],
+        16: [GONE, None],
+        32: [GONE, GONE],
+    }
+    store = applied(text, online_url)
+    store.push(
+        "orders",
+        [
+            {"order": x, "user": GONE if "by" in str(user) else user, "x": x, "t": at(0), "changed": at(10 * step)}
+            | {"gone": user is None or "by" in user}
+            for x, users in lives.items()
+            for step, user in enumerate(users)
+        ],
+    )
+    result = store.erase("user", {"user": GONE})
+    assert (result.events, result.rebuilt, holders(folder, online_url)) == ({"orders": 7}, [], [])
+    users = ["ann", "bo", GONE]
+    assert values(store.get_online_features("s", {"user": users})) == [(2,), (4,), (0,)]
+    spine = pa.table({"user": ["ann"] * 3, "t": [at(5), at(15), at(25)]})
+    assert values(store.get_historical_features("s", spine, "t")) == [(13,), (2,), (2,)]
+    assert store.status().sources[0].events == 10
+    assert store.erase("user", {"user": GONE}).events == {"orders": 0}

@@ -299,3 +299,44 @@ def test_the_commands(applied, write, folder):
     assert ("duplicates" in refusal, "--yes" in refusal, logged(store)) == (True, True, [2, 4])
     assert "put back 1" in run(folder, "revert", "events", 3, "--yes").stdout
     assert served(store) == [(3, 2, 2), NONE]
+
+
+def test_skew_does_not_take_a_correction_for_a_fault(applied, write, monkeypatch):
+    monkeypatch.setenv("FEATURECTL_LOG_SAMPLE_RATE", "1")
+    store = applied(definitions("total = sum(x)"))
+    store.ingest("events", write("bad.csv", ("a", 1, 100)))
+    store.materialize()
+    served(store)
+    store.revert("events", 1)
+    served(store)
+    store.close()
+    report = store.skew("s")
+    assert (report.causes, report.alarms) == ({"corrected": 1}, [])
+
+
+def test_the_loads_of_format_1_are_listed_and_reverted(applied, write):
+    """The second had nothing but duplicates, and was recorded with the positions that two pushes then took."""
+
+    def as_format_1(log):
+        spans = {first: "0 2", f"{first}.flags": "0 2", "second": "2 4", "third": "4 9", "fourth": "4 5"}
+        with log._table.transaction() as transaction:
+            transaction.remove_properties("featurectl.loads")
+            transaction.set_properties({f"featurectl.file.{digest}": span for digest, span in spans.items()})
+
+    store = applied(PROJECT)
+    file = write("first.csv", ("a", 1, 1, "e1"), ("a", 2, 2, "e2"))
+    store.ingest("events", file)
+    for x in (4, 8):
+        store.push("events", [event("b", x, x)])
+    store.ingest("events", write("fourth.csv", ("b", 3, 16)))
+    [first] = log_of(store).loads.by_id[1].files[0].digests
+    store._project.logs.commit(log_of(store).source, as_format_1)
+    listed = [(load.id, load.events, len(load.files), load.time is not None) for load in store.loads("events")]
+    assert listed == [(1, 2, 1, True), (2, 0, 1, False), (3, 0, 1, False), (4, 1, 1, True)]
+
+    assert [store.revert("events", id_).events for id_ in (2, 3)] == [0, 0]
+    with pytest.warns(UserWarning, match="may have been dropped as duplicates"):
+        assert store.revert("events", 1).events == 2
+    assert store.ingest("events", file).load == 5
+    assert logged(store) == [1, 2, 4, 8, 16]
+    assert not any(name.startswith("featurectl.file.") for name in log_of(store)._table.properties)
