@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -118,12 +119,8 @@ def cpu_seconds(store):
     return {name: sum(times[:4]) for name, times in spent.items()}
 
 
-def load(store, run, rate, seconds):
+def probe_latencies(store, run, seconds, start):
     """A probe's latency counts from when it was due to be sent, until all three of its windows show it."""
-    status, context = store.status(), multiprocessing.get_context("spawn")
-    start, sent, before = time.time() + 6, context.Value("q", 0), cpu_seconds(store)
-    producer = context.Process(target=produce, args=(status.kafka.bootstrap_servers, run, rate, seconds, start, sent))
-    producer.start()
     keys = probe_keys(run, seconds)
     due, latencies = start + np.arange(len(keys)) / PROBES_A_SECOND, np.full(len(keys), np.nan)
     while np.isnan(latencies).any():
@@ -133,6 +130,15 @@ def load(store, run, rate, seconds):
         seen = waiting[np.all([found[f"v__count_{window}"].to_numpy() == 1 for window in ("1h", "1d", "7d")], axis=0)]
         latencies[seen] = time.time() - due[seen]
         assert time.time() < start + 10 * seconds, "some probes never became visible"
+    return latencies
+
+
+def load(store, run, rate, seconds):
+    status, context = store.status(), multiprocessing.get_context("spawn")
+    start, sent, before = time.time() + 6, context.Value("q", 0), cpu_seconds(store)
+    producer = context.Process(target=produce, args=(status.kafka.bootstrap_servers, run, rate, seconds, start, sent))
+    producer.start()
+    latencies = probe_latencies(store, run, seconds, start)
     producer.join()
     cpu = {name: (spent - before[name]) / sent.value * 1e6 for name, spent in cpu_seconds(store).items()}
     while store.status().sources[0].events != status.sources[0].events + sent.value:
@@ -141,25 +147,37 @@ def load(store, run, rate, seconds):
     return Run(rate, latencies, time.time() - start - seconds, cpu)
 
 
-def against_feast(folder):
-    warnings.simplefilter("ignore")
-    random, project = np.random.default_rng(0), folder / "ours"
-    store = new_store(project, DEFINITIONS)
-    stamps = time.time_ns() // 1_000 - random.integers(0, 7 * 86_400 * 10**6, HISTORY)
+def history_of(count):
+    random = np.random.default_rng(0)
+    stamps = time.time_ns() // 1_000 - random.integers(0, 7 * 86_400 * 10**6, count)
     history = {
-        "event_id": np.arange(HISTORY).astype(str),
-        "user_id": zipf_keys(random, HISTORY),
-        "amount": random.exponential(20, HISTORY),
+        "event_id": np.arange(count).astype(str),
+        "user_id": zipf_keys(random, count),
+        "amount": random.exponential(20, count),
         "time": pa.array(stamps, pa.timestamp("us", "UTC")),
     }
-    pq.write_table(pa.table(history), folder / "history.parquet")
+    return pa.table(history)
+
+
+@contextmanager
+def streaming(folder, history):
+    """Yields a store that has the history, with its local services up."""
+    project = folder / "ours"
+    store = new_store(project, DEFINITIONS)
+    pq.write_table(history, folder / "history.parquet")
     store.ingest("events", folder / "history.parquet")
     command = [sys.executable, "-m", "featurectl", "-C", project]
     subprocess.run([*command, "up", "--detach"], check=True, capture_output=True)
     try:
-        compare(store, folder)
+        yield store
     finally:
         subprocess.run([*command, "down"], check=True, capture_output=True)
+
+
+def against_feast(folder):
+    warnings.simplefilter("ignore")
+    with streaming(folder, history_of(HISTORY)) as store:
+        compare(store, folder)
 
 
 def compare(store, folder):

@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its reference pages leave nothing out.
 
-A `feat` block is compiled, a `python` block is run, and a `console` block is run and its output compared.
+A `feat` block is compiled, a `python` block is run, and a `console` block is run and its output compared. A page with
+`console` blocks is a walk-through: its blocks are run in their order, and its `sql` blocks on a PostgreSQL of its own.
 """
 
 import doctest
@@ -23,6 +24,7 @@ from featurectl.compiler.aggregates import AGGREGATES
 from featurectl.compiler.functions import FUNCTIONS
 from featurectl.platform.settings import Settings, load_settings
 from featurectl.scaffold.starter import write_starter
+from harness.postgres import execute, postgres
 from harness.server import serving
 from tests.conftest import definitions, write_project
 
@@ -30,12 +32,14 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 REFERENCE = DOCS / "reference"
-TUTORIAL = DOCS / "tutorial.md"
 BLOCK = re.compile(r"(?:as `(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
     return [block["text"] for block in BLOCK.finditer(page.read_text()) if block["language"] == language]
+
+
+WALK_THROUGHS = [page for page in PAGES if blocks(page, "console")]
 
 
 def prose(page):
@@ -66,16 +70,25 @@ def run_python(program):
 
 
 @pytest.mark.slow
-def test_the_tutorial(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WALK_THROUGHS, ids=lambda page: page.name)
+def test_walk_throughs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as running:
         server = None
-        for block in BLOCK.finditer(TUTORIAL.read_text()):
+        if blocks(page, "sql"):
+            database, _ = running.enter_context(postgres())
+            monkeypatch.setenv("FEATURECTL_CONNECTIONS", json.dumps({"postgres": database}))
+        for block in BLOCK.finditer(page.read_text()):
             if block["file"]:
                 Path(block["file"]).write_text(block["text"])
                 continue
             if block["language"] == "python":
                 run_python(block["text"].replace('"127.0.0.1:6566"', f'"{server.grpc}", timeout=120'))
+                continue
+            if block["language"] == "sql":
+                execute(database, block["text"])
+                continue
+            if block["language"] == "sh":
                 continue
             assert block["language"] == "console"
             for step in re.split(r"^\$ ", block["text"], flags=re.MULTILINE)[1:]:
@@ -96,7 +109,9 @@ def test_the_tutorial(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != TUTORIAL and (blocks(p, "feat") or blocks(p, "python"))], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if page not in WALK_THROUGHS and (blocks(page, "feat") or blocks(page, "python"))],
+    ids=lambda page: page.name,
 )
 def test_examples(page, applied, folder, monkeypatch):
     if written := blocks(page, "feat"):

@@ -122,8 +122,8 @@ class PostgresOrigin(SyncedOrigin):
                 drop_publication(connection, self._name)
         except (psycopg.Error, FeaturectlError) as error:
             by_hand = f"{slots.drop_statement(self._name)} and `DROP PUBLICATION IF EXISTS {self._name};`"
-            message = f"its replication slot may still hold WAL, as it could not be dropped: {first_line(error)}"
-            raise StoreError(message, f"run `featurectl gc` to try again, or in that database run {by_hand}") from None
+            hint = f"make the database reachable, or in it run {by_hand}"
+            raise StoreError(f"cleaning up in PostgreSQL failed: {first_line(error)}", hint) from None
 
     def close(self) -> None:
         self._close_readers()

@@ -106,13 +106,12 @@ class Stream:
         return False
 
     def _beat(self) -> None:
-        """Keeps the server from giving up on us during a long commit. A failure is left for `receive` to find."""
-        with suppress(psycopg.Error):
-            while not self._is_closed.wait(_HEARTBEAT_SECONDS):
-                self._send_status()
+        """Keeps the server from giving up on us during a long commit."""
+        while not self._is_closed.wait(_HEARTBEAT_SECONDS):
+            self._send_status()
 
     def _send_status(self) -> None:
-        with self._lock:
+        with self._lock, suppress(psycopg.Error):  # `receive` finds the failure, and a slot may be behind its log.
             lsn = self._confirmed
             self._wire.put_copy_data(_STATUS.pack(b"r", max(self.sent, lsn), lsn, lsn, times.now() - EPOCH, False))
             self._wire.flush()

@@ -9,6 +9,8 @@ from psycopg import sql
 from psycopg.errors import InvalidParameterValue
 
 from featurectl.compiler.plan import Column, Source
+from featurectl.formats.fields import given_columns
+from featurectl.formats.readers.headers import renamed
 from featurectl.platform.errors import InputError, closest, suggest
 from featurectl.sync.postgres.identity import check_identity
 from featurectl.sync.postgres.session import Connection, one_row, one_value
@@ -48,6 +50,8 @@ class TableColumn:
     """A column of the table that the source reads."""
 
     name: str
+    declared_as: str
+    """Its name as the source spells it, which may be in another case."""
     number: int
     type: int
     base_type: int
@@ -96,7 +100,9 @@ def describe(connection: Connection, source: Source) -> Table:
     root = _find(connection, source.origin.address)
     family = connection.execute(_FAMILY, [root.oid]).fetchall()
     _check_kinds(root, family)
-    found = {column.name: column for column in connection.execute(_COLUMNS, {"oid": root.oid})}
+    stored = connection.execute(_COLUMNS, {"oid": root.oid}).fetchall()
+    spellings = renamed([column.name for column in stored], [column.name for column in given_columns(source)])
+    found = dict(zip(spellings, stored, strict=True))
     readers: dict[str, list[Column]] = {}
     for column in sorted(source.columns, key=lambda column: (column.name not in source.key, column.name)):
         readers.setdefault(_column_for(source, column, root, found), []).append(column)
@@ -112,16 +118,16 @@ def describe(connection: Connection, source: Source) -> Table:
         root.width,
         family=frozenset(one.oid for one in family),
         leaves=frozenset(one.oid for one in leaves),
-        columns=tuple(_table_column(found[name], columns) for name, columns in readers.items()),
+        columns=tuple(_table_column(found[name], name, columns) for name, columns in readers.items()),
         key_size=len(key),
         has_unique_key=has_unique_key,
         money_scale=one_value(connection, "SELECT scale(1::money::numeric)"),
     )
 
 
-def _table_column(found: Any, readers: Sequence[Column]) -> TableColumn:
+def _table_column(found: Any, name: str, readers: Sequence[Column]) -> TableColumn:
     return TableColumn(
-        found.name, found.number, found.type, found.base_type, found.item_type, found.may_be_large, tuple(readers)
+        found.name, name, found.number, found.type, found.base_type, found.item_type, found.may_be_large, tuple(readers)
     )
 
 
@@ -173,8 +179,8 @@ def _missing_column_hint(source: Source, column: Column, name: str, found: dict[
     if column.name == source.deleted:
         return f"remove `{column.name}` from the source, and apply: a DELETE is followed without it"
     unread = found.keys() - {declared.name for declared in source.columns}
-    renamed = f'`{column.name}: {column.type} @path("{closest(name, unread) or "NEW_NAME"}")`'
-    return f"if it has another name there, declare {renamed}; if it is gone, remove it from the source. Then apply"
+    declaration = f'`{column.name}: {column.type} @path("{closest(name, unread) or "NEW_NAME"}")`'
+    return f"if it has another name there, declare {declaration}; if it is gone, remove it from the source. Then apply"
 
 
 def _check_access(connection: Connection, root: Any, columns: Sequence[Any]) -> None:

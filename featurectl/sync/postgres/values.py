@@ -26,11 +26,11 @@ REWRITTEN_TYPES = frozenset({_BOOL, _MONEY, _PADDED_TEXT})
 
 
 def columns_of(table: Table, rows: Sequence[Sequence[str | None]]) -> dict[str, list[Any]]:
-    """Returns the values of at least one row, by the name of the table's column."""
+    """Returns the values of at least one row, by the names that the source reads them under."""
     columns: dict[str, list[Any]] = {}
     for column, texts in zip(table.columns, zip(*rows, strict=True), strict=True):
         rewrite = _rewriter(table, column)
-        columns[column.name] = [text and rewrite(text) for text in texts] if rewrite else list(texts)
+        columns[column.declared_as] = [text and rewrite(text) for text in texts] if rewrite else list(texts)
     return columns
 
 

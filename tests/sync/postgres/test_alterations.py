@@ -27,12 +27,12 @@ FOLLOWED = {
         CREATE TABLE new (LIKE orders INCLUDING ALL); INSERT INTO new (id, amount) VALUES (2, 9);
         ALTER TABLE orders RENAME TO old; ALTER TABLE new RENAME TO orders; UPDATE old SET amount = -1
     """,
-    "a publication dropped": "DROP PUBLICATION NAME; DELETE FROM orders WHERE id = 1",
+    "a publication dropped": "DROP PUBLICATION {0}; DELETE FROM orders WHERE id = 1",
     "a publication paused": """
-        ALTER PUBLICATION NAME DROP TABLE orders; DELETE FROM orders WHERE id = 1;
-        ALTER PUBLICATION NAME ADD TABLE orders
+        ALTER PUBLICATION {0} DROP TABLE orders; DELETE FROM orders WHERE id = 1;
+        ALTER PUBLICATION {0} ADD TABLE orders
     """,
-    "a publication narrowed": "ALTER PUBLICATION NAME SET (publish = 'insert'); DELETE FROM orders WHERE id = 1",
+    "a publication narrowed": "ALTER PUBLICATION {0} SET (publish = 'insert'); DELETE FROM orders WHERE id = 1",
     "another identity for a while": """
         ALTER TABLE orders ALTER amount SET NOT NULL; CREATE UNIQUE INDEX other ON orders (amount);
         ALTER TABLE orders REPLICA IDENTITY USING INDEX other; UPDATE orders SET id = 5 WHERE id = 1;
@@ -46,7 +46,7 @@ def test_it_is_followed(shop, alteration):
     shop.start(TWO_ROWS)
     [name] = shop.slots()
     shop.sql("UPDATE orders SET amount = 3 WHERE id = 2")
-    shop.sql(FOLLOWED[alteration].replace("NAME", name))
+    shop.sql(FOLLOWED[alteration].format(name))
     shop.sql("UPDATE orders SET amount = 4 WHERE id = 2")
     shop.sync()
     in_table = "SELECT id, amount::numeric::float FROM orders"

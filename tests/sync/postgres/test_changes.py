@@ -193,7 +193,7 @@ def test_names_stay_names(shop, address):
         ALTER TABLE {table} ADD PRIMARY KEY ("Id", "select");
         INSERT INTO {table} VALUES ('a''%s', true, 1); CREATE PUBLICATION "it's \\ ""Ours""\" FOR TABLE {table}
     """)
-    columns = 'id: string @key @path("Id")  select: bool @key  amount: int @path("Sum %s")  placed: timestamp @time'
+    columns = 'id: string @key  select: bool @key  amount: int @path("Sum %s")  placed: timestamp @time'
     shop.declare(columns, address)
     shop.sync()
     shop.sql(f"""UPDATE {table} SET placed = NULL; UPDATE {table} SET "Sum %s" = 2, placed = now()""")

@@ -54,7 +54,7 @@ def test_a_slot_that_cannot_be_dropped_is_named_and_left_to_gc(shop):
     shop.start()
     [name] = shop.slots()
     applied = shop.apply(NO_SOURCE, url=f"postgresql://127.0.0.1:{free_port()}/db")
-    assert f"pg_drop_replication_slot('{name}')" in str(applied.warnings)
+    assert f"pg_drop_replication_slot('{name}')" in applied.warnings[0]
     shop.apply(NO_SOURCE)
     shop.store.gc()
     assert shop.slots() == shop.publications() == []
