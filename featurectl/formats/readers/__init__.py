@@ -35,14 +35,14 @@ def open_reader(path: Path, nulls: Sequence[str] = (), style: Style | None = Non
     if path != STANDARD_INPUT and path.is_dir():
         return _open_folder(path, nulls, style)
     input_ = file_input(path)
-    reader = _open_file(input_, nulls, style)
+    reader = open_file(input_, nulls, style)
     if reader is None:
         raise InputError(f"{input_.path} is empty", "check the export or the command that wrote it")
     return reader
 
 
 def _open_folder(path: Path, nulls: Sequence[str], style: Style) -> FolderReader:
-    readers = [_open_file(input_, nulls, style) for input_ in folder_inputs(path)]
+    readers = [open_file(input_, nulls, style) for input_ in folder_inputs(path)]
     parts = [reader for reader in readers if reader is not None]
     if not parts:
         hint = f"name a {_FORMATS} file, or a folder of them. Names that start with `_` or `.` are passed over"
@@ -50,7 +50,7 @@ def _open_folder(path: Path, nulls: Sequence[str], style: Style) -> FolderReader
     return FolderReader(path, parts)
 
 
-def _open_file(input_: Input, nulls: Sequence[str], style: Style) -> FileReader | None:
+def open_file(input_: Input, nulls: Sequence[str], style: Style) -> FileReader | None:
     """Returns the file's reader, or None if it is empty, which is ordinary only for a part of a folder."""
     with open_stream(input_, style.encoding) as stream:
         start = stream.data.read(4096)

@@ -27,9 +27,9 @@ STANDARD_INPUT = Path("-")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
 # Markers, checksums, unfinished work, and what an operating system or a spreadsheet leaves beside a file.
-_NOT_DATA = re.compile(r"\..*|_[^=]*|~\$.*|.*\.crc|.*\._COPYING_|Thumbs\.db|desktop\.ini", re.DOTALL)
+NOT_DATA = re.compile(r"\..*|_[^=]*|~\$.*|.*\.crc|.*\._COPYING_|Thumbs\.db|desktop\.ini", re.DOTALL)
 # In each of these, only the table's own log says which files, and which rows of them, count.
-_TABLE_MARKS = {
+TABLE_MARKS = {
     "_delta_log": "a Delta table",
     ".hoodie": "a Hudi table",
     "metadata/*.metadata.json*": "an Iceberg table",
@@ -107,7 +107,7 @@ def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
     _refuse_replaced_files(folder)
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir(), key=_natural_order):
-        if _NOT_DATA.fullmatch(path.name):
+        if NOT_DATA.fullmatch(path.name):
             continue
         path.stat()  # A broken link may be a missing part.
         if path.is_dir():
@@ -134,11 +134,13 @@ def _refuse_inside_table(folder: Path, above: list[Path]) -> None:
 
 
 def _refuse_table(shown: Path, root: Path) -> None:
-    for mark, kind in _TABLE_MARKS.items():
+    for mark, kind in TABLE_MARKS.items():
         if any(root.glob(mark)):
             hint = "export its rows to plain Parquet with the program that wrote it, and name that folder"
             if "Iceberg" in kind:
                 hint = f"declare it as an `iceberg` source, or {hint}"
+            elif "Delta" in kind:
+                hint = f'declare its source `from delta "PATH"`, or {hint}'
             raise InputError(f"{shown} holds the files of {kind}, which may have deleted or unfinished rows", hint)
 
 
