@@ -41,6 +41,8 @@ def for_gate(stream: Stream, source: Source) -> bool:
             position = positions.current(stream, source)
         except positions.UnknownPosition:  # The gate has stopped, and `status` names the remedy.
             return False
+        if position.faults():  # It has stopped at a message, and `status` names the remedy for that too.
+            return False
         if all(kafka.waiting_since(topic, position.offsets(topic), ends[topic]) is None for topic in ends):
             return True
         if time.monotonic() > deadline:

@@ -1,6 +1,7 @@
 """Real services for the streaming tests. `featurectl up` runs one set, which the projects here use by its addresses."""
 
 import json
+import re
 import threading
 import uuid
 from contextlib import ExitStack, closing, contextmanager
@@ -119,7 +120,7 @@ class Streaming:
         self.kafka.create({name: (3, {"cleanup.policy": "delete", "retention.bytes": "-1"})})
 
     def write(self, text):
-        write_project(self.folder, text.replace('kafka "events"', f'kafka "{self.topic}"'))
+        write_project(self.folder, re.sub('(kafka|debezium) "events"', rf'\1 "{self.topic}"', text))
 
     def apply(self, text):
         self.write(text)

@@ -153,8 +153,7 @@ def test_no_event_is_lost_or_counted_twice(folder):
 
         with repeating(traffic.step):
             redis_client(up["online_store"]).flushall()
-            assert "featurectl materialize" in run(folder, "get", "s", "k=a", code=1).stderr
-            run(folder, "materialize")
+            run(folder, "get", "s", "k=a")  # It waits until the rows have been built again.
         traffic.check()
 
         with repeating(traffic.step):
