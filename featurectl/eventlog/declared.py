@@ -39,7 +39,8 @@ def needed_columns(source: Source, given: Sequence[Any], only_deletes: bool) -> 
     """
     declared = [column.name for column in source.columns]
     if source.deleted and only_deletes:
-        return [*source.key, source.changed if source.changed in given else source.time, source.deleted]
+        time = source.changed if source.changed and source.changed in given else source.time
+        return [*source.key, time, source.deleted]
     if source.deleted and set(given) <= {column.name for column in given_columns(source)}:
         declared.remove(source.deleted)
     return declared

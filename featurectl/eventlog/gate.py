@@ -3,7 +3,7 @@
 A writer calls `validate`, then `stage`, and then `admit` within `Logs.commit`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from featurectl.compiler.types import INT, TIMESTAMP
 from featurectl.eventlog import duplicates, snapshots
 from featurectl.eventlog.duck import Duck, rows_per_batch
 from featurectl.eventlog.duplicates import Conflicts
-from featurectl.eventlog.log import Log
+from featurectl.eventlog.log import Log, Recorder
 from featurectl.eventlog.reader import RECEIPT
 from featurectl.eventlog.staging import NUMBER, Staged, stage, staged_names
 from featurectl.eventlog.validation import stamp, validate
@@ -38,14 +38,14 @@ def admit(
     duck: Duck,
     log: Log,
     staged: Sequence[Staged],
-    digests: Iterable[str] = (),
+    record: Recorder | None = None,
     on_conflicts: Callable[[Conflicts], None] = _refuse,
     receipt: str | None = None,
     cursor: str | None = None,
     snapshot_at: int | None = None,
     spared: Sequence[pa.Table] = (),
 ) -> int:
-    """Commits the staged events that have no earlier twin, with their files' `digests`, and returns how many that is.
+    """Commits the staged events that have no earlier twin, and what `record` gives. Returns how many events that is.
 
     If any differ from their twins, `on_conflicts` is called first. Unless it raises, they are left out. A `cursor` is
     committed with the events, even if there are none.
@@ -55,20 +55,20 @@ def admit(
     """
     staged = [file for file in staged if file.rows]
     if snapshot_at is not None:
-        snapshot = snapshots.Snapshot(snapshot_at, cursor is not None, None, spared)
+        snapshot = snapshots.Snapshot(snapshot_at, cursor is not None, spared)
         added = snapshots.difference(duck, log, staged, snapshot)
         if added:
             stamped = _stamped(duck, log, added.events, receipt)
-            return log.append(stamped, log.end + added.next_number, digests, cursor=cursor)
+            return log.append(stamped, log.end + added.next_number, record, cursor=cursor)
     if not staged:
-        return log.append([], log.end, digests, cursor=cursor)
+        return log.append([], log.end, record, cursor=cursor)
     events, conflicts = duplicates.drop_from_staged(duck, log, staged)
     first_conflict = next(conflicts, None)
     if first_conflict is not None:
         on_conflicts(chain([first_conflict], conflicts))
     end = log.end + max(file.next_number for file in staged)
     absent = {name for file in staged for name in file.absent}
-    return log.append(_stamped(duck, log, events, receipt), end, digests, absent, cursor)
+    return log.append(_stamped(duck, log, events, receipt), end, record, absent, cursor)
 
 
 def _stamped(duck: Duck, log: Log, events: str, receipt: str | None) -> Iterator[pa.Table]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow as pa
 from featurectl.compiler import times
 from featurectl.compiler.plan import Plan, Source
 from featurectl.compiler.types import BOOL
-from featurectl.eventlog import gate, receipts
+from featurectl.eventlog import gate, loads, receipts
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.declared import absent_columns, declared_columns, needed_columns
 from featurectl.eventlog.duck import Duck, connect
@@ -80,7 +81,8 @@ def append(workspace: Workspace, logs: Logs, push: Push) -> Ingested:
         def admit(log: Log) -> int:
             if push.receipt and _has_come_before(duck, log, push.receipt):
                 return 0
-            return gate.admit(duck, log, [staged], on_conflicts=refuse, receipt=push.receipt)
+            record = partial(loads.of_push, duck, log, [staged])
+            return gate.admit(duck, log, [staged], record, refuse, push.receipt)
 
         admitted = logs.commit(source, admit)
     return Ingested(source.name, admitted, staged.rows - admitted, warnings=push.warnings)

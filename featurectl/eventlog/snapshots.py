@@ -33,8 +33,6 @@ class Snapshot:
     time: int
     is_latest: bool = False
     """Whether it is known to come after all that is logged, even a version whose own time is later."""
-    next_time: int | None = None
-    """The time of the first later snapshot that the log has."""
     spared: Sequence[pa.Table] = ()
     """The keys of the rows that it has but could not give. They stay as they are."""
 
@@ -74,6 +72,9 @@ class _Comparison:
         self._deleted = self._columns[DELETED]
         self._digest = twins.digest_sql(log.source, twins.compared(log.source))
         self._time = _time_sql(snapshot.time)
+        taken = [] if snapshot.is_latest else [load.snapshot_at for load in log.loads.standing]
+        self._next_time = min((time for time in taken if time is not None and time > snapshot.time), default=None)
+        """The time of the first later snapshot that the log has."""
 
     def difference(self, first_number: int) -> Difference:
         """Returns the new versions. Those that are not among the staged rows are numbered from `first_number`."""
@@ -154,8 +155,8 @@ class _Comparison:
         """Returns a query for the versions that no staged row gives: deletes, and copies of logged versions."""
         key = self._key
         made = f"SELECT {key}, effect, NULL::BIGINT AS copied_number FROM {changes} WHERE staged_number IS NULL"
-        if self._snapshot.next_time is not None:
-            next_time = _time_sql(self._snapshot.next_time)
+        if self._next_time is not None:
+            next_time = _time_sql(self._next_time)
             between = f"""(
                 SELECT {key}, max({self._changed}) AS latest FROM {self._logged}
                 WHERE {self._changed} <= {next_time} GROUP BY ALL

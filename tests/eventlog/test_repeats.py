@@ -36,7 +36,7 @@ def test_a_corrected_file_is_refused_and_shows_a_row_that_differs(applied, folde
     said = run(folder, "ingest", "events", csv(folder, "second.csv", corrected, "id,k,x,n,t").name, code=1).stderr
     assert "second.csv, line 5, column `x`: 30.0 differs from 3.0 in an earlier event" in said
     assert "('e3', 2025-03-01T00:00:00Z)" in said
-    assert "new name" in said
+    assert "--replace" in said
     assert logged(folder) == before
 
     result = store.ingest("events", folder / "second.csv", skip_bad_rows=True)

@@ -36,7 +36,7 @@ class ExternalFile(EventFile):
 
     listed: ListedFile
     bounds: dict[int, Bounds]
-    """The bounds of the time and of the position, by the reader's ids for them."""
+    """The bounds of the time, of the position and of any `CHANGED`, by the reader's ids for them."""
 
     @property
     def rows(self) -> int:

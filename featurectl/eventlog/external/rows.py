@@ -19,10 +19,10 @@ from featurectl.platform.errors import InputError
 
 
 class RowChecker:
-    """Checks the batches of one read, which takes the named columns, the time and any `@arrived` column."""
+    """Checks the batches of one read, which takes the named columns and those that place an event."""
 
     def __init__(self, source: Source, names: Iterable[str]) -> None:
-        wanted = {*names, source.time, source.arrived}
+        wanted = {*names, source.time, source.arrived, *source.key, source.changed, source.deleted}
         columns = tuple(column for column in source.columns if column.name in wanted)
         paths = tuple((name, path) for name, path in source.paths if name in wanted)
         self.source = replace(source, columns=columns, paths=paths)
@@ -45,7 +45,7 @@ class RowChecker:
         if problems:
             row = min(problems)
             hint = "correct or delete that row in the table"
-            if problems[row].column == source.time:
+            if problems[row].column in (source.time, source.changed):
                 hint += "; a time without a zone is read as UTC"
             place = f"table {source.origin.address}, {path}, row {rows_before + row + 1}"
             raise InputError(f"{place}, {problems[row]}", hint)

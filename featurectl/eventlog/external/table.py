@@ -20,7 +20,7 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.table import Table
 
 from featurectl.compiler import times
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import CHANGED, Source
 from featurectl.compiler.types import INT_MAX, INT_MIN
 from featurectl.eventlog import twins
 from featurectl.eventlog.duplicates import Search
@@ -55,8 +55,9 @@ class ExternalTable(SourceReader):
         self._fields = table_columns.fields_of(table.schema(), source)
         self._needs_lost_history = False
         self.source = source
-        self.tie_breaker = source.arrived  # A rewrite moves rows about, and so changes their positions.
-        names = [*(column.name for column in source.columns), ARRIVED, POSITION]
+        # A rewrite moves rows about, and so changes their positions. Versions have `CHANGED` to order them.
+        self.tie_breaker = None if source.key else source.arrived
+        names = [*(column.name for column in source.logged_columns), ARRIVED, POSITION]
         self.field_ids = {name: field_id for field_id, name in enumerate(names)}
         with reading(source):
             self._history, listing = list_files(table)
@@ -66,7 +67,10 @@ class ExternalTable(SourceReader):
         for listed in listing:
             data = listed.task.file
             positions = Bounds(self.end, self.end + data.record_count - 1)
-            bounds = {self.field_ids[source.time]: self._time_bounds(data), self.field_ids[POSITION]: positions}
+            bounds = {self.field_ids[POSITION]: positions}
+            bounds[self.field_ids[source.time]] = self._time_bounds(data, source.time, source.changed)
+            if source.key:
+                bounds[self.field_ids[CHANGED]] = self._time_bounds(data, source.changed or source.time, source.time)
             self._files.append(ExternalFile(listed, bounds))
             self.end += data.record_count
         self._files_with_twins = self._files
@@ -99,8 +103,12 @@ class ExternalTable(SourceReader):
 
     def check_order(self, duck: "Duck", key_columns: Sequence[str], columns: Sequence[str], within: Range) -> None:
         files = self.files(within)
-        if not self.tie_breaker and len(files) > 1 and any(file.listed.is_rewritten for file in files):
-            tie_order.refuse_lost_order(duck, self, files, key_columns, columns, within)
+        if self.tie_breaker or not tie_order.may_be_lost(files):
+            return
+        time_columns = [self.source.time, CHANGED] if self.source.key else [self.source.time]
+        events = self.scan(duck, [*key_columns, *time_columns, POSITION, *columns], within)
+        if events:
+            tie_order.refuse_lost_order(duck, self, files, events, key_columns, time_columns, columns)
 
     def events_in(self, files: Iterable[ExternalFile], names: Iterable[str]) -> Iterator[pa.Table]:
         """Yields the named columns of the files, checked and stamped as by the gate, but with any duplicates."""
@@ -127,7 +135,12 @@ class ExternalTable(SourceReader):
         self, duck: "Duck", files: Sequence[ExternalFile], names: Sequence[str], within: Range
     ) -> str | None:
         """Checks the wanted columns into scratch, and leaves out the duplicates, since no gate has seen these rows."""
-        events = self._spool(duck, "external_events", files, {name: self.field(name) for name in [*names, POSITION]})
+        key = self.source.key
+        ordering = [*key, CHANGED, POSITION] if key else [POSITION]
+        events = self._spool(duck, "external_events", files, {name: self.field(name) for name in [*names, *ordering]})
+        if events and key and tie_order.may_be_lost(files):  # The order of a row's versions matters to every feature.
+            values = [name for name in names if name not in (POSITION, ARRIVED, self.source.arrived)]
+            tie_order.refuse_lost_order(duck, self, files, events, key, [CHANGED], values)
         if events is None or not self.source.id:
             return events
         nearby = self._may_hold_twins_of(files, within)
@@ -177,8 +190,18 @@ class ExternalTable(SourceReader):
         nearby = self._select(self._files_with_twins, span)
         return self._select(nearby, Range(within.since, within.until))
 
-    def _time_bounds(self, file: DataFile) -> Bounds:
-        field = self._fields[self.source.time]
+    def _time_bounds(self, file: DataFile, name: str, otherwise: str | None) -> Bounds:
+        """Returns the bounds of a column of times in which the column `otherwise` stands in for each null."""
+        field = self._fields[name]
+        nulls = (file.null_value_counts or {}).get(field.field_id)
+        if otherwise is None or nulls == 0:
+            return self._stated_bounds(file, name)
+        other = self._stated_bounds(file, otherwise)
+        own = other if nulls == file.record_count else self._stated_bounds(file, name)
+        return Bounds(min(own.least, other.least), max(own.most, other.most))
+
+    def _stated_bounds(self, file: DataFile, name: str) -> Bounds:
+        field = self._fields[name]
         lower = (file.lower_bounds or {}).get(field.field_id)
         upper = (file.upper_bounds or {}).get(field.field_id)
         unit = _MICROSECONDS.get(type(field.field_type))
@@ -193,6 +216,8 @@ class ExternalTable(SourceReader):
         roles: tuple[object, ...] = (self.source.time, self.source.id, self.source.paths)
         if self.source.arrived:  # It breaks ties.
             roles += (self.source.arrived,)
+        if self.source.key:
+            roles += (self.source.key, self.source.changed, self.source.deleted)
         # A column that is dropped and added again is another field.
         fields = sorted((name, repr(field)) for name, field in self._fields.items())
         digest = hashlib.sha256(repr((roles, fields)).encode())
