@@ -17,6 +17,10 @@ class Reach:
     """How many offsets Kafka deleted before a gate had read them."""
     breaks: int = 0
     """How often the topic was made anew or cut short, which loses an unknown number of messages."""
+    progress: str = ""
+    """How far a topic of a database's changes has got in that database's history, as the gate has written it."""
+    fault: str = ""
+    """Why the gate cannot go on from this offset, and the remedy."""
 
     def settled(self, first: "Reach", end: int) -> "Reach":
         """Returns this reach at the nearest offset that its partition still has, and counts what that passes over.
@@ -63,6 +67,10 @@ class Position:
                 found.append(f"topic {topic} was made anew or cut short, and what it still held for us is lost")
         return found
 
+    def faults(self) -> list[str]:
+        """Describes each message that the gate has stopped at, with the remedy."""
+        return [reach.fault for reach in self.reaches.values() if reach.fault]
+
     def _with_accepted(self, topic: str) -> list[tuple[Reach, Reach]]:
         """Returns each of the topic's reaches, with what has been accepted in that partition."""
         return [
@@ -73,8 +81,12 @@ class Position:
 
 
 def dump_reaches(reaches: Mapping[Place, Reach]) -> list[list[Any]]:
-    """Returns the reaches as they are stored in JSON: a row of topic, partition and fields for each."""
-    return [[*place, *astuple(reach)] for place, reach in reaches.items()]
+    """Returns the reaches as they are stored in JSON: a row of topic, partition and fields for each.
+
+    The last two fields are left out where both are empty, as they are in any topic of events.
+    """
+    rows = [[*place, *astuple(reach)] for place, reach in reaches.items()]
+    return [row if any(row[-2:]) else row[:-2] for row in rows]
 
 
 def parse_reaches(rows: Iterable[list[Any]]) -> Reaches:

@@ -70,6 +70,7 @@ def source_health(stream: Stream, source: Source) -> SourceHealth:
         faults.append(_as_fault(error))
     remedy = f"`ingest` those events from a file, then run `featurectl accept-loss {source.name}`"
     faults += [f"{loss}: {remedy}" for loss in position.losses()]
+    faults += position.faults()
     log = stream.logs.open(source)
     try:
         stream.check_link(source)

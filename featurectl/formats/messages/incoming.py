@@ -4,6 +4,7 @@ No rule about values is made here: they are converted by those that files and pu
 if a schema registry is set, because it needs the `schema-registry` extra.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,8 @@ _TOO_LARGE = Problem("", None, f"this message is over {MAX_BYTES:,} bytes")
 _FRAMED = (b"\0", b"\1")
 """One of these opens a message that was written against a schema registry, and no JSON."""
 _SCHEMA_HEADER = "__value_schema_id"
+_KEY_SCHEMA_HEADER = "__key_schema_id"
+_WITH_SCHEMA = re.compile(rb'"schema"\s*:\s*\{\s*"')
 _Record = dict[str, Any]
 
 
@@ -50,7 +53,13 @@ class Decoder:
         """Returns each message's bytes, with its schema's id in front if that came in a header."""
         if not self._has_registry:
             return [message.value() or b"" for message in messages]
-        return [_schema_header(message) + (message.value() or b"") for message in messages]
+        return [(headers_of(one).get(_SCHEMA_HEADER) or b"") + (one.value() or b"") for one in messages]
+
+    def keys(self, messages: Sequence[Any]) -> list[bytes]:
+        """Does for the messages' keys what `values` does."""
+        if not self._has_registry:
+            return [message.key() or b"" for message in messages]
+        return [(headers_of(one).get(_KEY_SCHEMA_HEADER) or b"") + (one.key() or b"") for one in messages]
 
     def columns(
         self, source: Source, values: Sequence[bytes]
@@ -65,7 +74,7 @@ class Decoder:
         if table is not None:
             columns = {name: whole(table[name]) for name in table.column_names}
             return _with_times(source, columns), range(len(values)), {}
-        records, problems = self._records(source, values)
+        records, problems = self.records(source, values)
         columns = _columns(source, list(records.values()))
         astray = misplaced(source, records, columns)
         if astray:
@@ -74,7 +83,7 @@ class Decoder:
             columns = _columns(source, list(records.values()))
         return _with_times(source, columns), list(records), problems
 
-    def _records(self, source: Source, values: Sequence[bytes]) -> tuple[dict[int, _Record], dict[int, Problem]]:
+    def records(self, source: Source, values: Sequence[bytes]) -> tuple[dict[int, _Record], dict[int, Problem]]:
         """Returns the records, in order, and the problems of the other messages. Both are by the message's index."""
         objects, indexes, problems = parse_objects(values)
         records = dict(zip(indexes, objects, strict=True))
@@ -94,12 +103,17 @@ class Decoder:
         return {index: records[index] for index in sorted(records)}, problems
 
 
-def _schema_header(message: Any) -> bytes:
+def headers_of(message: Any) -> dict[str, bytes | None]:
+    """Returns the headers of a user's message."""
     try:
-        headers = dict(message.headers() or ())
+        return dict(message.headers() or ())
     except (UnicodeDecodeError, SystemError):  # Some header's name is not UTF-8, which must not stop the gate.
-        return b""
-    return headers.get(_SCHEMA_HEADER) or b""
+        return {}
+
+
+def has_schema(value: bytes) -> bool:
+    """Returns whether a message that `Decoder.records` has read came with a schema, which says what its values mean."""
+    return value.startswith(_FRAMED) or bool(_WITH_SCHEMA.search(value))
 
 
 def _needs_registry(_: bytes) -> Problem:

@@ -28,6 +28,7 @@ from featurectl.streaming.kafka.sending import send
 from featurectl.streaming.messages.positions import position_message
 from featurectl.streaming.stream import Stream
 from featurectl.streaming.workers.admission import Admission
+from featurectl.streaming.workers.changes import has_changes
 from featurectl.streaming.workers.duplicates import Duplicates
 
 RENEW_SECONDS = 15
@@ -43,7 +44,8 @@ class Gate:
     """Passes one source's messages.
 
     Only one gate can find every duplicate, so a source with an `@id` goes whole to the gate that gets its pushes.
-    Gates share the partitions of any other source, and of one that the user says is keyed by its `@id`.
+    Gates share the partitions of any other source, and of one that the user says is keyed by its `@id`. They never
+    share a database's changes, each of which may depend on any before it.
     """
 
     def __init__(self, stream: Stream, source: Source, name: str | None) -> None:
@@ -53,7 +55,7 @@ class Gate:
         self._name = name
         self._topic = source.origin.address
         self._names = stream.names.of_source(source)
-        self._is_shared = not source.id or source.name in stream.settings.keyed_sources
+        self._is_shared = not has_changes(source) and (not source.id or source.name in stream.settings.keyed_sources)
         self._metrics = WorkerMetrics("gate", source.name)
         self._admission = Admission(stream, source)
         self._watcher = Kafka(stream.settings)  # It is never idle, so it keeps its connection.
@@ -93,8 +95,8 @@ class Gate:
                     return
                 if not must_commit:
                     continue
-                is_committed = self._commit(member, producer, self._duplicates, messages, reaches)
-                if not is_committed:
+                is_whole = self._commit(member, producer, self._duplicates, messages, reaches)
+                if not is_whole:
                     member.rewind()
                 elif must_renew:
                     self._renew()
@@ -102,10 +104,13 @@ class Gate:
     def _commit(
         self, member: Member, producer: Any, duplicates: Duplicates, messages: list[Any], reaches: Reaches
     ) -> bool:
-        """Commits what a batch gives, along with the new position. Returns False if the batch must be read again."""
+        """Commits what a batch gives, along with the new position. Returns False if some must be read again."""
         names = self._names
         began = time.monotonic()
         outgoing = self._admission.outgoing(messages, duplicates)
+        changes = self._admission.changes
+        if changes:
+            reaches = changes.held_back(self._reaches, reaches)
         outgoing.append(position_message(reaches) | {"topic": names.position})
 
         producer.begin_transaction()
@@ -117,11 +122,12 @@ class Gate:
         # The group's offsets are for lag tools, and they make Kafka refuse a gate whose partitions are now another's.
         member.commit(producer, self._offsets(reaches))
         self._reaches = reaches
-        duplicates.sent({partition: offset + 1 for topic, partition, offset in deliveries if topic == names.log})
+        sent = {partition: offset + 1 for topic, partition, offset in deliveries if topic == names.log}
+        duplicates.sent(sent)
         if messages:
             self._metrics.committed(messages, self._admission.admitted, began)
             self._metrics.rejects.inc(sum(delivery.topic == names.rejects for delivery in deliveries))
-        return True
+        return changes.committed(sent) if changes else True
 
     def _resume(self, assigned: list[Place], duck: Duck) -> dict[Place, int]:
         """Takes up the assigned partitions at the stored position, and returns the offsets to read from."""
@@ -140,6 +146,7 @@ class Gate:
             _logger.error("%s: see `featurectl status`", loss)
         # Only now is all that their last reader admitted in the log's topic.
         self._duplicates = Duplicates(stream, self._source, duck)
+        self._admission.resume(duck, self._reaches)
         self._resumed_from = position
         self._renewed_at = float("-inf")
         return self._offsets(self._reaches)
