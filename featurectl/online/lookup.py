@@ -61,7 +61,10 @@ class ServiceLookup:
         self._schema = service_schema(service)
         self._request_columns = service.request
         streamed_views = {view.name for view in self.views if plan.source_of(view).name in streamed}
-        self._view_lookups = [_ViewLookup(view, service, view.name in streamed_views) for view in self.views]
+        self._view_lookups = [
+            _ViewLookup(view, service, view.name in streamed_views, bool(plan.source_of(view).key))
+            for view in self.views
+        ]
         self._fetch = Fetcher(generations, self.views, streamed_views, floors)
 
     def __call__(
@@ -164,12 +167,15 @@ class _Reading:
 class _ViewLookup:
     """All of a service's readings of one view, which share their rows."""
 
-    def __init__(self, view: View, service: Service, is_streamed: bool) -> None:
+    def __init__(self, view: View, service: Service, is_streamed: bool, is_keyed: bool) -> None:
         layout = layout_of(view)
         self.view = view
         self.has_expiry = layout.expiry is not None
         self._is_streamed = is_streamed
+        self._newest_noun = "a change" if is_keyed else "an event"
+        """What a row's newest time is the time of."""
         self._format = RowFormat(view.name, layout)
+        self._format.unpack([])  # This compiles the kernels, so that no request waits for that.
 
         def reading_of(lookup: Lookup) -> _Reading:
             qualified_names = [f"{lookup.name}.{name}" for name in lookup.features]
@@ -278,7 +284,7 @@ class _ViewLookup:
                 key = ", ".join(f"{name}={key_values(keys[name])[row]!r}" for name in reading.key_columns)
                 raise InputError(
                     f"view `{self.view.name}` cannot be looked up at {times.format_time(at)}: "
-                    f"the row for {key} already holds an event at {times.format_time(int(newest[row]))}",
+                    f"the row for {key} already holds {self._newest_noun} at {times.format_time(int(newest[row]))}",
                     hint_for_past(at, self._is_streamed),
                 )
 

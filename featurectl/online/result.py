@@ -27,7 +27,7 @@ class ViewRows(NamedTuple):
 
     name: str
     times: Ints
-    """The time of each row's newest event, or INT_MIN for a key that has no row."""
+    """The time of each row's newest event or change, or INT_MIN for a key that has no row."""
     readings: dict[str, Ints]
     """By the view's name or alias, which of these rows each request row got: -1 if its key is null."""
     count_events: EventCounter

@@ -93,7 +93,7 @@ class TileWriter:
             return False
 
         clock = times.now()
-        writes = self._row_writes(keys, stored_keys, rows, self._format.pack(tiles), clock)
+        writes = self._row_writes(keys, stored_keys, rows, tiles, clock)
 
         cursors = {partition: progress[partition].cursor for partition in partitions}
         if feed := parse_record(records[self._feed_key]):
@@ -110,7 +110,7 @@ class TileWriter:
         return self._generations.store.swap(records, writes)
 
     def _row_writes(
-        self, keys: Sequence[Key], stored_keys: list[bytes], rows: list[bytes], incoming: list[bytes], clock: int
+        self, keys: Sequence[Key], stored_keys: list[bytes], rows: list[bytes], incoming: Tiles, clock: int
     ) -> list[Writes]:
         """Returns the writes of the stored rows with the incoming ones merged in."""
         lacking = self._lacking(stored_keys, rows)

@@ -37,6 +37,7 @@ from featurectl.serving.handler import Handler
 from featurectl.serving.http_routes import http_app
 from featurectl.streaming.messages import events
 from featurectl.streaming.messages.tiles import TileFormat
+from tests.online.row_bytes import in_format_1, sealed
 
 HERE = Path(__file__).parent
 NOW = "1970-01-01T02:00:00Z"
@@ -146,27 +147,30 @@ class Stored(Target):
 
 
 class Row(Stored):
-    """The bytes of a row in the online store, which are looked up and merged."""
+    """The bytes of a row in the online store, as they are and under a right checksum. They are looked up and merged."""
 
     @property
     def seeds(self):
-        return [self.row]
+        return [self.row[:-8], in_format_1(self.view, self.row)]
 
     def mutate(self, data, seed):
-        """Changes one slot of the good row or of this one. A table's slots need not be aligned."""
+        """Changes one byte or one word of a good row or of this one, and now and then its length."""
         choose = random.Random(seed)
-        row = bytearray(data if len(data) == len(self.row) and seed % 3 else self.row)
-        at = choose.randrange(len(row) - 7) & choose.choice([-8, -1])
-        old = int.from_bytes(row[at : at + 8], "little")
-        new = choose.choice([0, 1, -1, 2**63, 2**63 - 1, old ^ 1 << choose.randrange(64), old + 1, old - 1, old + 8])
-        row[at : at + 8] = (new % 2**64).to_bytes(8, "little")
+        row = bytearray(data if len(data) > 8 and seed % 3 else choose.choice(self.seeds))
+        size = choose.choice([1, 1, 8])
+        at = choose.randrange(len(row) - 7) & choose.choice([-size, -1])
+        old = int.from_bytes(row[at : at + size], "little")
+        top = 1 << 8 * size - 1
+        new = choose.choice([0, 1, -1, top, top - 1, old ^ 1 << choose.randrange(8 * size), old + 1, old - 1, old + 8])
+        row[at : at + size + choose.choice([0] * 8 + [-1, 1])] = (new % (2 * top)).to_bytes(size, "little")
         return bytes(row)
 
     def __call__(self, data):
-        self.look_up(data)
-        with suppress(FeaturectlError):
-            for merged in self.format.merge([data, self.row], [self.row, data], 0):
-                self.look_up(merged)
+        rows = [data, sealed(self.view, data)]
+        for row, is_damaged in zip(rows, self.format.damaged(rows), strict=True):
+            if not is_damaged:
+                for readable in (row, *self.format.merge([row, self.row], [self.row, row], 0)):
+                    self.look_up(readable)
 
 
 class Tiles(Stored):
@@ -183,7 +187,7 @@ class Tiles(Stored):
         with suppress(FeaturectlError):
             keys, tiles = self.messages.read(data.split(b"\n"))
             assert None not in keys
-            for row in self.format.merge([self.row] * len(keys), self.format.pack(tiles), 0):
+            for row in self.format.merge([self.row] * len(keys), tiles, 0):
                 self.look_up(row)
 
 

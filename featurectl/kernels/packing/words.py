@@ -13,7 +13,9 @@ from numba.extending import intrinsic, register_jitable
 from featurectl.kernels.jit import Kernel
 
 _Function = TypeVar("_Function", bound=Kernel)
-inlined: Callable[[_Function], _Function] = register_jitable(forceinline=True, error_model="numpy")
+inlined: Callable[[_Function], _Function] = register_jitable(
+    forceinline=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True
+)
 """Lets the kernels of its own file call a function at no cost. Otherwise each array would be passed as seven words."""
 
 

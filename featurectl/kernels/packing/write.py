@@ -56,8 +56,9 @@ def _room_kernel() -> Kernel:
         total: int = rows * (COUNTS_AT + WORD * len(widths) + WORD)
         line = 0
         for series in range(len(widths)):
-            tiles = count[series].sum()
-            total += widths[series] * (2 * rows + tiles // 8 + WORD * tiles)
+            for row in range(rows):
+                tiles = count[series, row]
+                total += widths[series] * (2 + tiles // 8 + WORD * tiles)
             for slot in range(widths[series]):
                 if described[line + slot, KIND] == BLOB:
                     for row in range(rows):
