@@ -5,8 +5,9 @@ bytes beside them (see `columns`). A pair of `starts` and `stops`, or a list of 
 
 - The join sorts events into a bucket (`sorting`, `events`), finds each request's window in it (`windows`), and
   aggregates the windows (`sweep`, or `as_known`).
+- The versions of rows that change first get their `lifetimes`, and `versions` then takes the place of `windows`.
 - Online rows are built from the same buckets (`tiles`), and a lookup merges their tiles (`fold`). A replica keeps the
-  results for as long as they stay true (`finished`).
+  results for as long as they stay true (`finished`). `packing` turns tiles into a row's bytes, and back.
 - Keys with more events than fit in memory go through `partial_state` and `partial_tiles`.
 - Lists, maps and sketches take the same steps in `tables`.
 - `expressions` evaluates everything that is not an aggregate, with `functions` and `collections`.

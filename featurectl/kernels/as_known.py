@@ -8,6 +8,11 @@ from featurectl.compiler.aggregates.contract import State
 from featurectl.kernels.columns import Bytes, Ints
 from featurectl.kernels.events import KNOWN, SKIP
 from featurectl.kernels.jit import Kernel, compile_kernel, load, store
+from featurectl.kernels.prefetch import prefetch
+
+# A busy key's changes lie far apart, so the leaf and the lowest ancestors of each are fetched some changes ahead.
+_LOOK_AHEAD = 16
+_UNCACHED_LEVELS = 6
 
 
 @dataclass(frozen=True)
@@ -50,18 +55,19 @@ def as_known_kernel(state: State) -> Kernel:
         values: Ints, marks: Bytes, times: Ints, bounds: Ints,
         changes: Ints, change_bounds: Ints, requests: Ints, seen: Ints,
         groups: Ints, starts: Ints, stops: Ints,
-        tree: Ints, out: Ints, parameter: int,
+        tree: Ints, stale: Ints, out: Ints, parameter: int,
     ) -> None:  # fmt: skip
         """Writes to `out` each request's state in each of some windows: that of the events in its range that count.
 
         `values` and `marks` are those of `Inputs`, `times` and `bounds` those of the `Bucket`, and the next four
         those of `Changes`. `groups` has each request's key, and `stops` where its ranges stop. `starts` and `out`
         have all the requests for one window, and then for the next. `tree` is scratch space, with room for two states
-        for each event of the largest key.
+        for each event of the largest key, and so is `stale`, with room for one node for each.
 
         A key's events are the leaves of a segment tree, in time order, and each is empty unless it counts. Node `n`
         is the merge of nodes `2n` and `2n + 1`. So a request costs the logarithm of its key's events however late
-        they are, and states are still merged oldest first.
+        they are, and states are still merged oldest first. Node 0 stays empty: where a branch would be a toss-up, a
+        load or a store that is not wanted goes there instead.
         """
         key = -1
         done = -1  # How far into `changes` the tree has got.
@@ -75,21 +81,37 @@ def as_known_kernel(state: State) -> Kernel:
                 for node in range(2 * size):
                     store(tree, node * width, empty)
 
+            count = 0
             while done < seen[request]:
+                coming = changes[min(done + _LOOK_AHEAD, len(changes) - 1)]
+                coming = max(coming, ~coming)
+                prefetch(values, coming)
+                prefetch(marks, coming)
+                for level in range(_UNCACHED_LEVELS):
+                    prefetch(tree, ((leaf_offset + coming) >> level) * width)
+
                 change = changes[done]
                 done += 1
                 event = max(change, ~change)
                 node = leaf_offset + event
-                next_node = leaf_offset + max(changes[done], ~changes[done]) if done < seen[request] else 0
                 (value,) = load(values, event, value_type)
-                lifted = lift(value, marks[event] == KNOWN, times[event], parameter)
-                store(tree, node * width, lifted if (change >= 0) & (marks[event] != SKIP) else empty)
-                # The ancestors that this event shares with the next are left to that, so events in order cost little.
-                while node > 1 and node >> 1 != next_node >> 1:
-                    node >>= 1
-                    next_node >>= 1
+                store(tree, node * width, lift(value, marks[event] == KNOWN, times[event], parameter))
+                store(tree, node * width * ((change < 0) | (marks[event] == SKIP)), empty)
+                store(stale, count, (node >> 1,))
+                count += node > 1
+
+            # A level at a time, so that no merge waits for the one before it, and neighbours share their ancestors.
+            while count:
+                parents = 0
+                previous = 0
+                for at in range(count):
+                    node = stale[at]
                     left = 2 * node * width
                     store(tree, node * width, merge(load(tree, left, empty), load(tree, left + width, empty)))
+                    store(stale, parents, (node >> 1,))
+                    parents += (node >> 1 != previous) & (node > 1)
+                    previous = node >> 1
+                count = parents
 
             for at in range(request, len(starts), len(stops)):
                 # Climb from both ends of the range, and take in each node whose parent reaches outside it.
@@ -98,12 +120,11 @@ def as_known_kernel(state: State) -> Kernel:
                 older = empty
                 newer = empty
                 while low < high:
-                    # Node 0 is always empty. Whether an end is odd is a toss-up, so this takes no branch on it.
                     older = merge(older, load(tree, low * (low & 1) * width, empty))
                     newer = merge(load(tree, (high - 1) * (high & 1) * width, empty), newer)
                     low = (low + 1) >> 1
                     high >>= 1
                 store(out, at * width, merge(older, newer))
 
-    params = "int[] byte[] int[] int[]  int[] int[] int[] int[]  int[] int[] int[]  int[]! int[]! int"
+    params = "int[] byte[] int[] int[]  int[] int[] int[] int[]  int[] int[] int[]  int[]! int[]! int[]! int"
     return compile_kernel(sweep_as_known, params, lift, merge)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from featurectl.compiler.types import INT_MAX, INT_MIN
 from featurectl.kernels.columns import Ints, raw_values
@@ -27,6 +28,7 @@ ENDED_BY = "__ended_by"
 """The position of the version that arrived at `KNOWN_UNTIL`, if one did."""
 LIFETIME_COLUMNS = (SINCE, UNTIL, KNOWN_SINCE, KNOWN_UNTIL, ENDED_BY)
 FOREVER = INT_MAX
+_SCRAMBLE = 0x2545_F491_4F6C_DD1D
 
 
 class Histories(NamedTuple):
@@ -40,8 +42,7 @@ class Histories(NamedTuple):
     @classmethod
     def of(cls, keys: list[pa.Array], changed: Ints, positions: Ints) -> "Histories":
         """Orders versions by when they changed, and then by position. `keys` has the columns of their `@key`."""
-        indexes, distinct = number_keys(keys)
-        order, bounds = group(raw_values(indexes, np.int32), len(distinct[0]))
+        order, bounds = group(*_number_rows(keys))
         sort_groups(order, bounds, changed, positions)
         return cls(order, bounds)
 
@@ -78,6 +79,19 @@ class Histories(NamedTuple):
         }
 
 
+def _number_rows(keys: list[pa.Array]) -> tuple[NDArray[np.int32], int]:
+    """Returns each version's index among the distinct rows, and how many rows there are."""
+    if [key.type for key in keys] != [pa.int64()]:
+        indexes, distinct = number_keys(keys)
+        return raw_values(indexes, np.int32), len(distinct[0])
+    # Most keys are one int. Arrow takes several times as long for those, as it grows its table from nothing.
+    ids = raw_values(keys[0], np.int64)
+    bits = (3 * len(ids) // 2 + 1).bit_length()
+    labels = np.empty(len(ids), np.int32)
+    count = _number_ints_kernel()(ids, bits, np.full(1 << bits, -1, np.int32), np.empty_like(ids), labels)
+    return labels, count
+
+
 def current(bucket: Bucket) -> tuple[Bucket, Ints]:
     """Returns a bucket of only the versions that nothing has ended, in which some keys may have none.
 
@@ -90,6 +104,27 @@ def current(bucket: Bucket) -> tuple[Bucket, Ints]:
     with_versions = np.flatnonzero(np.diff(bucket.bounds))
     newest[with_versions] = np.maximum.reduceat(moments, bucket.bounds[with_versions])
     return bucket.only(np.flatnonzero(is_current)), newest
+
+
+@cache
+def _number_ints_kernel() -> Kernel:
+    def number_ints(ids: Ints, bits: int, table: NDArray[np.int32], distinct: Ints, labels: NDArray[np.int32]) -> int:
+        """Fills `labels` and `distinct`, and returns how many are distinct. `table` is a hash table, at first of -1."""
+        count = 0
+        mask = len(table) - 1
+        for at in range(len(ids)):
+            mixed = ids[at] * _SCRAMBLE
+            slot = ((mixed ^ (mixed >> 32)) * _SCRAMBLE >> (64 - bits)) & mask
+            while table[slot] >= 0 and distinct[table[slot]] != ids[at]:
+                slot = (slot + 1) & mask
+            if table[slot] < 0:
+                table[slot] = count
+                distinct[count] = ids[at]
+                count += 1
+            labels[at] = table[slot]
+        return count
+
+    return compile_kernel(number_ints, "int[] int int32[]! int[]! int32[]!")
 
 
 @cache

@@ -113,12 +113,13 @@ class WindowReader:
         starts = np.concatenate([self.starts(window) for window in windows])
         _, stops = self.ranges(first)
         width = len(state.empty)
-        tree = np.empty(2 * width * int(np.diff(bucket.bounds).max(initial=0)), np.int64)
+        most_leaves = int(np.diff(bucket.bounds).max(initial=0))
+        tree = np.empty(2 * width * most_leaves, np.int64)
         states = np.empty((len(windows), len(stops) * width), np.int64)
         as_known_kernel(state)(
             values, marks, bucket.times, bucket.bounds, *self._changes,
             self._groups, starts, stops,
-            tree, states.reshape(-1), state.parameter,
+            tree, np.empty(most_leaves, np.int64), states.reshape(-1), state.parameter,
         )  # fmt: skip
         return [self._finish(feature, states[windows.index(feature.window)], heap) for feature in features]
 

@@ -36,11 +36,13 @@ from featurectl.offline.join import AsKnown, Join
 from featurectl.platform.errors import StoreError
 from featurectl.project import Project
 
-CAUSES = ("unexplained", "ahead_of_clock", "in_flight", "late", "store_behind", "definition_changed")
+CAUSES = ("unexplained", "ahead_of_clock", "in_flight", "late", "store_behind", "corrected", "definition_changed")
 """If a mismatch has several of these causes, the last of them is named."""
-UNEXPLAINED, AHEAD, IN_FLIGHT, LATE, BEHIND, CHANGED = range(len(CAUSES))
+UNEXPLAINED, AHEAD, IN_FLIGHT, LATE, BEHIND, CORRECTED, CHANGED = range(len(CAUSES))
 _STREAM_PATIENCE = times.MINUTE
 """A streamed event that has been on its way for longer is not in flight: the store is behind."""
+_CORRECTING = 5 * times.MINUTE
+"""How long the old rows may still be served after a correction, as while a Flink job is replaced."""
 
 
 class _Series(NamedTuple):
@@ -92,6 +94,9 @@ class Diagnosis(AsKnown):
         spine = {name: logged.column(name) for name in (TIME, *(column.name for column in service.request))}
         join = Join(plan, service, lambda name: project.logs.open_past(plan.source(name)), as_known=True)
         self._due = join(duck, spine, TIME, self)
+        self._logs = {
+            lookup.name: join.readers[plan.source_of(plan.view(lookup.view)).name] for lookup in service.lookups
+        }
 
     def causes(self, name: str, training: pa.Array, size: float) -> Ints:
         """Returns an output's cause for every row, as an index into CAUSES. It has a meaning only for a mismatch."""
@@ -101,10 +106,18 @@ class Diagnosis(AsKnown):
         found = np.full(len(due), UNEXPLAINED)
         for series in _series_behind(logged.plan, logged.service)[name]:
             is_ahead = _integers(logged, newest_column(series.reading), INT_MIN) >= asked_at
-            found = np.maximum.reduce([found, self._causes[series.name], np.where(is_ahead, AHEAD, UNEXPLAINED)])
+            own = np.maximum(self._causes[series.name], np.where(is_ahead, AHEAD, UNEXPLAINED))
+            found = np.maximum(found, self._or_corrected(self._logs[series.reading], own))
         late_events_matter = differing(due, training, size)
         has_all_that_was_due = ~differing(logged.column(name), due, size)
         return np.where(has_all_that_was_due | (late_events_matter & (found == IN_FLIGHT)), LATE, found)
+
+    def _or_corrected(self, log: SourceReader, found: Ints) -> Ints:
+        """Returns the causes, with CORRECTED for the rows that may have been served what a correction has removed."""
+        may_be_corrected = self.horizons < log.corrected_at + _CORRECTING
+        if not log.source.key:  # Removing events cannot make a row that was served before seem to have lacked any.
+            may_be_corrected &= (self.horizons >= log.corrected_at) | (found == UNEXPLAINED)
+        return np.where(may_be_corrected, CORRECTED, found)
 
     def checked(self, log: SourceReader) -> SourceReader:
         """Refuses no log. A guessed arrival will do, since it only names a cause."""

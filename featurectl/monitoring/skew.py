@@ -30,12 +30,13 @@ MEANINGS = {
     "ahead_of_clock": "Serving saw events stamped after the request. Check the producers' clocks.",
     "late": "Events arrived after the request, with a time before it. Declare `@arrived`, or use `--as-known`.",
     "store_behind": "The log had events that the online store lacked. Run `featurectl materialize`, and `status`.",
+    "corrected": "The log has been corrected since, by `revert`, `--replace` or `erase`.",
     "definition_changed": "The feature has been redefined since. Narrow `--since`, and retrain what reads it.",
     "unexplained": "No event accounts for it. This is a bug, or the rows were altered: run `materialize --rebuild`.",
 }
 """What each cause of a mismatch means to a user."""
-_TOLERATED = ("in_flight", "ahead_of_clock")
-"""These raise an alarm only beyond `max_lag`."""
+_TOLERATED = ("in_flight", "ahead_of_clock", "corrected")
+"""The first two raise an alarm only beyond `max_lag`, and the last never does."""
 _EXAMPLES_PER_CAUSE = 3
 _HISTOGRAM_ROWS = 5_000
 

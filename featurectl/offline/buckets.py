@@ -50,21 +50,19 @@ def read_buckets(
     wanted = WantedKeys(duck, reader, key_columns, keys)
     types = reader.types
     batch_rows = rows_per_batch([types[name] for name in names])
-    batches: Iterator[pa.RecordBatch]
     if reader.source.key:
-        tables = versions_of(duck, reader, wanted, names, within, arriving)
-        batches = (batch for table in tables for batch in table.to_batches())
+        chunks = versions_of(duck, reader, wanted, names, within, arriving)
     else:
         events = reader.scan(duck, [*key_columns, *names], within)
         if events is None:
             return
         fields = ", ".join(map(reader.field, names))
         query = f"SELECT {KEY}, {fields} FROM {events} JOIN {wanted.table} ON {wanted.condition}"
-        batches = duck.stream(query, batch_rows)
+        chunks = gathered(duck.stream(query, batch_rows), batch_rows)
 
-    chunks, count = part_count(duck.one_ahead(gathered(batches, batch_rows)), reader.most_rows(within), batch_rows)
+    chunks, count = part_count(duck.one_ahead(chunks), reader.most_rows(within), batch_rows)
     count = min(count, key_count)
-    tables = dealt(duck, chunks, count, lambda chunk: labels_in(chunk, KEY) % count)
+    tables = dealt(duck, chunks, count, KEY)
     sort = partial(sorter.sort, bucket_count=count, key_count=key_count)
     yield from duck.one_ahead(map(sort, tables))
 

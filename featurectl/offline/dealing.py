@@ -2,16 +2,17 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.reader import SourceReader
-from featurectl.kernels.columns import raw_values, whole
+from featurectl.kernels.columns import Ints, raw_values, whole
 from featurectl.kernels.sorting import group
 
 KEY = "__key"
@@ -57,12 +58,22 @@ def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]
         yield pa.Table.from_batches(waiting)
 
 
-def dealt(
-    duck: Duck, chunks: Iterator[pa.Table], count: int, part_of: Callable[[pa.Table], NDArray[np.int32]]
-) -> Iterator[pa.Table]:
-    """Yields each part that has rows. `part_of` gives each row of a chunk its part, which is below `count`."""
+def _taken(table: pa.Table, rows: Ints) -> pa.RecordBatch:
+    """Returns these rows of a table, all of which it must have."""
+    indexes = pa.array(rows)
+    columns = [pc.take(whole(column), indexes, boundscheck=False) for column in table.columns]
+    return pa.RecordBatch.from_arrays(columns, schema=table.schema)
+
+
+def _without_unwanted(chunk: pa.Table, by: str) -> pa.Table:
+    is_wanted = labels_in(chunk, by) >= 0
+    return chunk if is_wanted.all() else chunk.filter(is_wanted)
+
+
+def dealt(duck: Duck, chunks: Iterator[pa.Table], count: int, by: str) -> Iterator[pa.Table]:
+    """Yields each part that has rows. A row with `n` in the column `by` goes to part `n % count`, or nowhere if -1."""
     if count == 1:
-        tables = list(chunks)
+        tables = [table for chunk in chunks if (table := _without_unwanted(chunk, by)).num_rows]
         if tables:
             yield pa.concat_tables(tables)
         return
@@ -74,8 +85,10 @@ def dealt(
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
         written = 0
         for chunk in chain([first], chunks):
-            order, bounds = group(part_of(chunk), count)
-            [by_part] = chunk.take(order).combine_chunks().to_batches()
+            labels = labels_in(chunk, by)
+            order, bounds = group(np.where(labels < 0, np.int32(count), labels % count), count + 1)
+            bounds = bounds[:-1]
+            by_part = _taken(chunk, order[: bounds[-1]])
             for numbers, (start, stop) in zip(batches_of_part, pairwise(bounds.tolist()), strict=True):
                 if stop > start:
                     writer.write_batch(by_part.slice(start, stop - start))

@@ -166,59 +166,14 @@ class Join:
         more = known.columns if known and (known.has_horizons or not reader.source.key) else ()
         arriving = Arriving(known.columns, partial(known.arrivals, reader), known.has_horizons) if known else None
         within = needed(features, times)
-        sweep = _sweep_versions if reader.source.key else _sweep_events
-        for bucket in read_buckets(duck, reader, scan.key_columns, distinct_keys, features, within, more, arriving):
-            for swept in sweep(reader, bucket, *requests.of_keys(bucket.keys), times, wanted, known):
-                if swept.sees_an_event:
-                    self.met.add(scan)
-                for name, found in swept.values.items():
-                    results[name].put(swept.rows, found)
+        buckets = read_buckets(duck, reader, scan.key_columns, distinct_keys, features, within, more, arriving)
+        sweep = _Sweep(reader, requests, times, wanted, known)
+        for swept in sweep.versions(duck, buckets) if reader.source.key else sweep.events(buckets):
+            if swept.sees_an_event:
+                self.met.add(scan)
+            for name, found in swept.values.items():
+                results[name].put(swept.rows, found)
         return {name: result.finish() for name, result in results.items()}
-
-
-class _Swept(NamedTuple):
-    """Some features' values for some rows of the spine."""
-
-    rows: Ints
-    values: dict[str, Values | pa.Array]
-    sees_an_event: bool
-
-
-def _sweep_events(
-    reader: SourceReader, bucket: Bucket, rows: Ints, groups: Ints,
-    times: Ints, wanted: Mapping[str, Feature], known: AsKnown | None,
-) -> Iterator[_Swept]:  # fmt: skip
-    """Answers a bucket's `rows`, whose keys there are `groups`. `times` has the time of every row of the spine."""
-    windows = WindowReader(bucket, groups, times[rows])
-    if not known:
-        yield _Swept(rows, windows.read_all(wanted), True)
-        return
-    arrivals = known.arrivals(reader, bucket.times, bucket.columns)
-    for inclusive, features in by_inclusiveness(wanted).items():
-        horizons = known.horizons[rows] + inclusive
-        windows.hide_unarrived(arrivals, horizons)
-        values = windows.read_all(features)
-        known.inspect(reader, bucket, rows, windows, values)
-        yield _Swept(rows, values, bool(arrivals.min() < horizons.max()))
-
-
-def _sweep_versions(
-    reader: SourceReader, bucket: Bucket, rows: Ints, groups: Ints,
-    times: Ints, wanted: Mapping[str, Feature], known: AsKnown | None,
-) -> Iterator[_Swept]:  # fmt: skip
-    """Does as `_sweep_events` does, for a bucket of versions."""
-    earliest = int(raw_values(bucket.columns[SINCE], np.int64).min())
-    for inclusive, features in by_inclusiveness(wanted).items():
-        sees_an_event = earliest < int(times[rows].max()) + inclusive
-        if not known or not known.has_horizons:
-            windows = VersionReader(bucket, groups, times[rows], features.values())
-            yield _Swept(rows, windows.read_all(features), sees_an_event)
-            continue
-        known.inspect_versions(reader, bucket, rows, groups, features)
-        for chain in chains(groups, known.horizons[rows]):
-            its_rows = rows[chain]
-            windows = VersionReader(bucket, groups[chain], times[its_rows], features.values(), known.horizons[its_rows])
-            yield _Swept(its_rows, windows.read_all(features), sees_an_event)
 
 
 def outputs_of(service: Service, spine: dict[str, pa.Array], time: str, features: dict[str, pa.Array]) -> pa.Table:
@@ -262,6 +217,71 @@ class _Requests:
         groups = np.repeat(np.arange(len(keys)), counts)
         rows_of_other_keys = self._starts[keys] - (np.cumsum(counts) - counts)
         return self._rows[np.arange(len(groups)) + rows_of_other_keys[groups]], groups
+
+
+class _Swept(NamedTuple):
+    """Some features' values for some rows of the spine."""
+
+    rows: Ints
+    values: dict[str, Values | pa.Array]
+    sees_an_event: bool
+
+
+class _Chain(NamedTuple):
+    """Some of a bucket's rows of the spine, with their keys in the bucket, and a reader of some features for them."""
+
+    bucket: Bucket
+    rows: Ints
+    groups: Ints
+    inclusive: bool
+    windows: VersionReader
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Answers one scan's requests from its buckets."""
+
+    reader: SourceReader
+    requests: _Requests
+    times: Ints
+    """The time of every row of the spine."""
+    wanted: Mapping[str, Feature]
+    known: AsKnown | None
+
+    def events(self, buckets: Iterator[Bucket]) -> Iterator[_Swept]:
+        for bucket in buckets:
+            rows, groups = self.requests.of_keys(bucket.keys)
+            windows = WindowReader(bucket, groups, self.times[rows])
+            if not self.known:
+                yield _Swept(rows, windows.read_all(self.wanted), True)
+                continue
+            arrivals = self.known.arrivals(self.reader, bucket.times, bucket.columns)
+            for inclusive, features in by_inclusiveness(self.wanted).items():
+                horizons = self.known.horizons[rows] + inclusive
+                windows.hide_unarrived(arrivals, horizons)
+                values = windows.read_all(features)
+                self.known.inspect(self.reader, bucket, rows, windows, values)
+                yield _Swept(rows, values, bool(arrivals.min() < horizons.max()))
+
+    def versions(self, duck: Duck, buckets: Iterator[Bucket]) -> Iterator[_Swept]:
+        parted = by_inclusiveness(self.wanted)
+        for bucket, rows, groups, inclusive, windows in duck.one_ahead(self._chains(buckets)):
+            if self.known and self.known.has_horizons:
+                self.known.inspect_versions(self.reader, bucket, rows, groups, parted[inclusive])
+            earliest = raw_values(bucket.columns[SINCE], np.int64).min()
+            yield _Swept(rows, windows.read_all(parted[inclusive]), bool(earliest < self.times[rows].max() + inclusive))
+
+    def _chains(self, buckets: Iterator[Bucket]) -> Iterator[_Chain]:
+        horizons = self.known.horizons if self.known and self.known.has_horizons else None
+        for bucket in buckets:
+            all_rows, all_groups = self.requests.of_keys(bucket.keys)
+            for chain in [np.arange(len(all_rows))] if horizons is None else chains(all_groups, horizons[all_rows]):
+                rows = all_rows[chain]
+                groups = all_groups[chain]
+                its_horizons = None if horizons is None else horizons[rows]
+                for inclusive, features in by_inclusiveness(self.wanted).items():
+                    windows = VersionReader(bucket, groups, self.times[rows], features.values(), its_horizons)
+                    yield _Chain(bucket, rows, groups, inclusive, windows)
 
 
 class _Result:

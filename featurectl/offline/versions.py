@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import CHANGED, DELETED
@@ -17,7 +16,7 @@ from featurectl.eventlog.duck import Duck, rows_per_batch
 from featurectl.eventlog.reader import POSITION, Range, SourceReader
 from featurectl.kernels.columns import Ints, raw_values, whole
 from featurectl.kernels.lifetimes import SINCE, UNTIL, Histories
-from featurectl.offline.dealing import KEY, WantedKeys, dealt, gathered, labels_in, part_count
+from featurectl.offline.dealing import KEY, WantedKeys, dealt, gathered, part_count
 
 _ROW_HASH = "__row_hash"
 # If no more versions than this can count, or than this share of all, the scan is narrowed to their rows.
@@ -44,7 +43,7 @@ def versions_of(
     within: Range,
     arriving: Arriving | None,
 ) -> Iterator[pa.Table]:
-    """Yields the versions that `may_count` for the wanted keys: `KEY`, the named columns, and their lifetimes.
+    """Yields versions with their `KEY`, the named columns, and their lifetimes. `KEY` is -1 unless they `may_count`.
 
     Without `arriving` a version counts from when it changed, and with it from when it had also arrived.
     """
@@ -127,11 +126,7 @@ def _parts(duck: Duck, reader: SourceReader, names: Sequence[str], events: str, 
     batch_rows = rows_per_batch([types[name] for name in names])
     chunks = duck.one_ahead(gathered(duck.stream(query, batch_rows), batch_rows))
     chunks, count = part_count(chunks, reader.events, batch_rows)
-
-    def part_of(chunk: pa.Table) -> NDArray[np.int32]:
-        return labels_in(chunk, _ROW_HASH) % count
-
-    return dealt(duck, chunks, count, part_of)
+    return dealt(duck, chunks, count, _ROW_HASH)
 
 
 def _histories(reader: SourceReader, part: pa.Table) -> Histories:
@@ -144,7 +139,6 @@ def _ints(reader: SourceReader, part: pa.Table, name: str) -> Ints:
 
 
 def _with_lifetimes(reader: SourceReader, part: pa.Table, names: Sequence[str], arriving: Arriving | None) -> pa.Table:
-    part = part.combine_chunks()
     histories = _histories(reader, part)
     since = _ints(reader, part, CHANGED)
     table = part.select([KEY, *map(reader.field, names)])
@@ -157,4 +151,4 @@ def _with_lifetimes(reader: SourceReader, part: pa.Table, names: Sequence[str], 
         since = np.maximum(since, arrived)
     for name, column in (lifetimes or {SINCE: since, UNTIL: histories.ends(since)}).items():
         table = table.append_column(name, pa.array(column))
-    return table.filter(labels_in(table, KEY) >= 0)
+    return table

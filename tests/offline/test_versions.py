@@ -1,7 +1,10 @@
 """The join sees each row's newest version, at every past time, in hindsight and as known."""
 
+import time
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -23,6 +26,7 @@ def loaded(applied, folder, scenario):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4 + SEEDS))
 def test_every_aggregate_agrees_with_the_oracle(seed, applied, folder, monkeypatch):
     scenario = VersionScenario(f"join {seed}", arrivals=seed % 2 == 1)
@@ -101,3 +105,33 @@ def test_a_spine_from_before_every_change_is_warned_of(applied, folder):
     store = ingested(applied, folder, [order(100.0, 10, 9 * 86_400)])
     with pytest.warns(UserWarning, match="took effect only from 1970-01-10 on"):
         store.get_historical_features("s", pa.table({"customer": ["a"] * 50, "t": [at(20)] * 50}), "t")
+
+
+def test_a_hot_key_does_not_take_quadratic_time(applied, folder):
+    """Each of 200,000 rows is lowered a second after it is placed. Making each table anew would take 4e10 steps."""
+    count = 200_000
+    rows = np.repeat(np.arange(count), 2)
+    is_update = np.tile([0, 1], count)
+
+    def seconds(values):
+        return pa.array(values * 1_000_000, pa.timestamp("us", "UTC"))
+
+    history = {
+        "order": rows,
+        "customer": pa.repeat("a", len(rows)),
+        "amount": np.where(is_update, rows, count + rows) * 1.0,
+        "placed": seconds(rows),
+        "changed": seconds(rows + is_update),
+    }
+    store = applied(ORDERS)
+    pq.write_table(pa.table(history), folder / "orders.parquet")
+    store.ingest("orders", folder / "orders.parquet")
+    asked = np.arange(1, count + 1)
+    spine = pa.table({"customer": pa.repeat("a", count), "t": seconds(asked)})
+    store.get_historical_features("s", spine[:1], "t")  # This compiles the kernels.
+
+    start = time.process_time()
+    training = store.get_historical_features("s", spine, "t")
+    assert time.process_time() - start < 10
+    assert np.array_equal(pc.list_flatten(training["before__largest"]), count + asked - 1)
+    assert np.array_equal(training["before__spent"], count + asked * (asked - 1) // 2)
