@@ -221,9 +221,8 @@ def _after_removals(layout: Layout, keys: list[pa.Array], touched: pa.Table) -> 
     patch = None
     if is_patched.any():
         since = _tile_start(layout, int(_times(touched, "oldest")[is_patched].min()))
-        latest = int(_times(touched, "latest")[is_patched].max())
-        until = min(max((latest // step + 1) * step for step in _steps(layout)), times.LATEST + 1)
-        patch = Patch(entities(is_patched), Range(since, until), (since, latest + 1))
+        until = _tile_start(layout, int(_times(touched, "latest")[is_patched].max())) + _longest_step(layout)
+        patch = Patch(entities(is_patched), Range(since, until), (since, until))
     return Stale(entities(goes_back) if goes_back.any() else None, patch)
 
 
@@ -238,13 +237,13 @@ def _live_range(layout: Layout, least_newest: int) -> Range:
     return Range(layout.first_counted(min(least_newest, times.now())))
 
 
-def _steps(layout: Layout) -> list[int]:
-    return [series.window.step for series in layout.series if series.window]
+def _longest_step(layout: Layout) -> int:
+    return max(series.window.step for series in layout.series if series.window)
 
 
 def _tile_start(layout: Layout, time: int) -> int:
-    """Returns the start of the earliest tile that this time falls in. One step need not be a multiple of another."""
-    return min(time // step * step for step in _steps(layout))
+    """Returns the start of the longest tile that this time falls in. A tile of every other series starts there too."""
+    return time // _longest_step(layout) * _longest_step(layout)
 
 
 def _union(queries: Sequence[str]) -> str | None:

@@ -7,6 +7,7 @@ from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import Plan, Source, View
 from featurectl.kernels.columns import arrow_type
 from featurectl.kernels.events import Bucket
+from featurectl.kernels.lifetimes import Histories
 from featurectl.kernels.sorting import group, sort_groups
 from featurectl.kernels.tiles import build_tiles
 from featurectl.online.rows import RowFormat
@@ -25,6 +26,8 @@ def _make_row(view: View, source: Source) -> None:
     """Takes one event that is all null through the kernels that turn events into a row."""
     zero = np.zeros(1, np.int64)
     order, bounds = group(np.zeros(1, np.int32), 1)
+    if source.key:
+        Histories(order, bounds).ends(zero)
     columns = {column.name: pa.nulls(1, arrow_type(column.type)) for column in source.columns}
     bucket = Bucket(zero, bounds, sort_groups(order, bounds, zero, zero), columns)
     layout = layout_of(view)

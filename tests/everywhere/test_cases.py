@@ -8,7 +8,7 @@ import threading
 import pyarrow as pa
 import pytest
 
-from featurectl import ConflictError, FeatureStore, StoreError
+from featurectl import ConflictError, FeatureStore
 from harness.server import command
 from harness.services import redis_client
 from tests.conftest import at, definitions, event, run, values, write_project
@@ -163,16 +163,14 @@ def test_a_push_survives_an_immediate_exit(applied, folder, online_url):
     assert store.status().sources[0].events == 3
 
 
-def test_a_flushed_redis_is_an_error_until_materialize(applied, folder, redis_url):
+def test_a_flushed_redis_is_built_again_by_a_lookup(applied, folder, redis_url):
     store = applied(definitions("c = count()"), redis_url)
     store.push("events", [event("a", 1)])
     assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
     redis_client(redis_url).flushall()
-    with pytest.raises(StoreError, match="featurectl materialize"):
-        store.get_online_features("s", {"k": "a"})
-    assert "featurectl materialize" in run(folder, "get", "s", "k=a", code=1).stderr
-    store.materialize()
     assert values(store.get_online_features("s", {"k": "a"})) == [(1,)]
+    redis_client(redis_url).flushall()
+    assert "made again from the log" in run(folder, "get", "s", "k=a").stderr
 
 
 def test_a_push_to_a_flushed_redis_restores_the_other_keys_too(applied, redis_url):

@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from featurectl import FeatureStore, InputError, StoreError
-from harness.server import serving
+from featurectl.compiler.times import SECOND
+from featurectl.project.lookups import Lookups
 from harness.services import redis_client
 from tests.conftest import SOURCE, at, definitions, event, run, values, write_project
 
@@ -109,9 +110,6 @@ def test_held_rows_that_an_earlier_version_put_in_place_of_the_live_ones_do_not_
     assert totals(store, 5) == [1, 0]
     for second in (None, 10):
         with pytest.raises(StoreError, match=r"(?s)lack the events from 1970-01-01T00:00:05Z on.*materialize"):
-            totals(store, second)
+            Lookups(store._project).answer("s", {"k": "a"}, second and second * SECOND)
     assert "missing, but for any that are held at 1970-01-01T00:00:05Z" in run(folder, "status", code=1).stderr
-    with serving(folder) as server:
-        assert server.http("/ready")[0] == 503
-    store.materialize()
-    assert totals(store) == [3, 0]
+    assert (totals(store), totals(store, 5)) == ([3, 0], [1, 0])

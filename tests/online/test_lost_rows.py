@@ -1,4 +1,4 @@
-"""Rows that Redis has expired, evicted or lost in a failover give an error, and never read as zeros."""
+"""Rows that Redis has expired, evicted or lost are made again or give an error, and never read as zeros."""
 
 import shutil
 import time
@@ -33,6 +33,11 @@ KEYS = [f"key {number}" for number in range(3_000)]
 
 def totals(store, keys, when=None):
     return [total for (total,) in values(store.get_online_features("s", {"k": list(keys)}, when))]
+
+
+def unrepaired(store, keys):
+    """Looks the keys up as a process does that repairs nothing."""
+    return Lookups(store._project).answer("s", {"k": list(keys)}, None)
 
 
 def fill(store):
@@ -137,26 +142,26 @@ def test_a_streams_tile_does_not_pass_for_the_whole_of_a_row_that_is_gone(applie
     redis_client(redis_url).delete(prefix + b"a")
     assert TileWriter(generations, view, generation).merge(["a"], tiles, {0: 0}, {0: 1})
     if is_recent:
-        with pytest.raises(StoreError, match="has lost rows"):
-            totals(store, "a")
+        with pytest.raises(StoreError, match="is damaged"):
+            unrepaired(store, "a")
+        assert totals(store, "a") == [1]  # This is what the log has.
     else:
         with pytest.raises(InputError, match="may have expired"):
             totals(store, "a", at(10_001))
         assert totals(store, "a", at(95_000)) == [2]
 
 
-def test_rows_that_are_evicted_after_the_policy_has_changed_are_noticed_and_rebuilt(applied, folder, redis):
+def test_rows_that_are_evicted_after_the_policy_has_changed_are_noticed_and_repaired(applied, folder, redis):
     store = fill(applied(WINDOW, redis.url))
     assert totals(store, [*KEYS, "unknown"]) == [1] * len(KEYS) + [0]
     evict(redis.servers[-1])
     with FeatureStore(folder, collocate=["v"]) as near:
         for reader in (store, near):
             with pytest.raises(StoreError, match="has lost rows"):
-                totals(reader, KEYS)
-    assert totals(store, ["unknown"]) == [0]
-    assert store.status().views[0].state == "missing"
-    assert store.materialize()[0].rebuilt
-    assert totals(store, KEYS) == [1] * len(KEYS)
+                unrepaired(reader, KEYS)
+        assert totals(store, ["unknown"]) == [0]
+        assert store.status().views[0].state == "missing"
+        assert totals(near, KEYS) == totals(store, KEYS) == [1] * len(KEYS)
     assert not store.materialize()[0].rebuilt
 
 
@@ -282,13 +287,15 @@ def test_rows_from_before_key_lists_answer_for_now_and_are_rebuilt_with_one(appl
         store.push("events", [event("a", 10, 1)])
     server = redis_client(redis_url)
     server.delete(*server.keys("*@keys"))
+    [head] = server.keys("*:head:*")
+    server.set(head, server.get(head).replace(b'"format": 2', b'"format": 1'))
     with FeatureStore(store._project.workspace.root) as store:
         store.push("events", [event("a", 11, 2)])
         assert (totals(store, "az"), totals(store, "a", at(20))) == ([0, 0], [3])
         with FeatureStore(store._project.workspace.root, collocate=["v"]) as near:
             assert totals(near, "a", at(20)) == [3]
         [problem] = store.status().problems
-        assert "no list of their keys" in problem
+        assert "an earlier version of featurectl wrote" in problem
         with pytest.raises(InputError, match=r"(?s)may have expired.*run `featurectl materialize`"):
             totals(store, "z", at(20))
         getattr(store, remedy)()
@@ -375,7 +382,7 @@ def test_rows_that_no_roster_lists_are_swept(applied, redis, command):
 
 
 @pytest.mark.parametrize("is_rebuilt", [False, True], ids=["in place", "in a new generation"])
-def test_a_lost_push_fails_lookups_until_it_is_written_again(applied, folder, is_rebuilt):
+def test_a_lost_push_is_noticed_and_written_again(applied, folder, is_rebuilt):
     with redis_server("--enable-debug-command", "local") as url:
         store = applied(TOTAL, url)
         store.push("events", [event("a", 1, 1)])
@@ -388,17 +395,16 @@ def test_a_lost_push_fails_lookups_until_it_is_written_again(applied, folder, is
             wait_until(lambda: near._project.replicas.by_name["v"].status().problem, "the replica to notice")
             for reader in (store, other, near):
                 with pytest.raises(StoreError, match=r"(?s)lost its last writes.*featurectl materialize"):
-                    totals(reader, "a")
+                    unrepaired(reader, "a")
             with pytest.raises(StoreError, match="lost its last writes"):
                 Lookups(other._project).check_store()
             status = other.status()
             assert (status.views[0].state, len(status.problems)) == ("behind", 1)
-            store.push("events", [event("b", 1, 2)])
-            assert totals(other, "ab") == totals(near, "ab") == [100, 2]
+            assert totals(near, "a") == totals(other, "a") == [100]
             assert other.status().problems == []
 
 
-def test_a_lost_erasure_or_rebuild_is_mended_by_materialize(applied):
+def test_a_lost_erasure_or_rebuild_is_noticed_and_made_again(applied):
     with redis_server("--enable-debug-command", "local") as url:
         store = applied(TOTAL, url)
         store.push("events", [event("a", 1, 1)])
@@ -409,8 +415,7 @@ def test_a_lost_erasure_or_rebuild_is_mended_by_materialize(applied):
             with going_back(redis_client(url)):
                 change()
             with pytest.raises(StoreError, match="lost its last writes"):
-                totals(store, "a")
-            store.materialize()
+                unrepaired(store, "a")
             assert totals(store, "a") == [total]
 
 

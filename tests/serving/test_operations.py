@@ -71,9 +71,7 @@ def test_an_outage_fails_fast_and_mends_itself(applied, folder):
     with serving(folder) as server, Client(server.grpc, timeout=PATIENCE) as client:
         assert "Redis is running" in fails()
         with redis_server(port=port):
-            assert "featurectl materialize" in fails()
-            store.materialize()
-            mends()
+            mends()  # It has come back empty.
             redis_client(url).client_pause(6_000)
             assert "Timeout" in fails()
             assert server.http("/v1/sources/events/events", {"events": [event("a", 2)]})[0] == 503

@@ -13,6 +13,7 @@ from featurectl.online.stores.opening import open_store
 from featurectl.platform.settings import Settings
 from harness.services import PASSWORD, free_port, repeating
 from tests.conftest import definitions, event, run, values, write_project
+from tests.online.test_lost_rows import unrepaired
 
 KEYS = [f"key {number}" for number in range(600)]
 ROWS = [key.encode() for key in KEYS]
@@ -79,24 +80,22 @@ def test_writes_wait_for_a_migration_and_none_is_lost(project, cluster):
 
 
 @pytest.mark.parametrize("shard", range(3))
-def test_a_shard_that_has_lost_its_data_is_an_error_until_it_is_rebuilt(project, cluster, shard):
+def test_a_shard_that_has_lost_its_data_is_noticed_and_rebuilt(project, cluster, shard):
     size = sum(shard.dbsize() for shard in cluster.shards)
     cluster.shards[shard].flushall()
     with pytest.raises(StoreError, match="has lost its data"):
-        totals(project)
-    project.materialize()
+        unrepaired(project, KEYS)
     assert totals(project) == list(range(600))
     assert sum(shard.dbsize() for shard in cluster.shards) == size
 
 
 @pytest.mark.parametrize("shard", range(3))
-def test_a_shard_that_goes_back_to_a_dropped_generation_is_an_error_too(project, cluster, shard):
+def test_a_shard_that_goes_back_to_a_dropped_generation_is_noticed_too(project, cluster, shard):
     with forgotten(cluster.shards[shard]):
         project.push("events", [event(key, 2, 1) for key in KEYS])
         project.materialize(rebuild=True)
     with pytest.raises(StoreError, match="has lost its data"):
-        totals(project)
-    project.materialize()
+        unrepaired(project, KEYS)
     assert totals(project) == list(range(1, 601))
 
 

@@ -8,7 +8,7 @@ from featurectl import FeatureStore, StoreError
 from featurectl.online.stores import connections
 from harness.services import HOST, PASSWORD, redis_client, redis_server, wait_until
 from tests.conftest import definitions, event, values
-from tests.online.test_lost_rows import KEYS, WINDOW, evict, fill, totals
+from tests.online.test_lost_rows import KEYS, WINDOW, evict, fill, totals, unrepaired
 from tests.support.shared_storage import redis_cluster
 
 
@@ -46,8 +46,7 @@ def test_a_user_who_may_not_see_the_policy_works_and_still_notices_evictions(app
     assert store.status().problems == []
     evict(servers[-1])
     with pytest.raises(StoreError, match="has lost rows"):
-        totals(store, KEYS)
-    store.materialize()
+        unrepaired(store, KEYS)
     assert sum(totals(store, KEYS)) == len(KEYS) - 1
 
 
