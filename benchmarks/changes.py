@@ -1,7 +1,8 @@
 """From a commit in PostgreSQL to a lookup under `sync --follow`, against a Kafka event's way there through Flink.
 
 Both have the same history, features, keys and rates, and one Redis. They take turns. A fifth of the changes in
-PostgreSQL are updates of old rows, which Kafka's events have no match for.
+PostgreSQL are updates, which Kafka's events have no match for: in one run of rows that are seconds old, and in another
+of any rows of the history.
 """
 
 import io
@@ -32,7 +33,10 @@ _CHANGE = """
 
 
 def commit(url, history, run, rate, seconds, start):
-    """One transaction for each tick of a fixed schedule. A probe is a new row with a key of its own."""
+    """One transaction for each tick of a fixed schedule. A probe is a new row with a key of its own.
+
+    The updates are of that many rows of `history`, or with none of rows from 5 seconds before.
+    """
     random = np.random.default_rng(run)
     ticks = seconds * TICKS_A_SECOND
     keys = zipf_keys(random, rate * seconds).reshape(ticks, -1)
@@ -42,7 +46,10 @@ def commit(url, history, run, rate, seconds, start):
     keys[probes, -1] = probe_keys(run, seconds)
     is_update[probes, -1] = False
     ids = (run + 1) * 10**9 + np.arange(keys.size).reshape(keys.shape)
-    ids[is_update] = random.choice(history, is_update.sum(), replace=False)
+    if history:
+        ids[is_update] = random.choice(history, is_update.sum(), replace=False)
+    else:
+        ids[is_update] -= 5 * rate
     with psycopg.connect(url, autocommit=True) as connection:
         for tick in range(ticks):
             time.sleep(max(0, start + tick / TICKS_A_SECOND - time.time()))
@@ -85,13 +92,14 @@ def against_kafka(folder, history=stream.HISTORY, seconds=stream.SECONDS):
         following(folder / "synced", events, streamed.status().online_store) as (synced, url, follower),
     ):
         stream.load(streamed, 0, max(RATES), seconds)  # The JVMs compile their hot paths, and Numba loads its kernels.
-        load(synced, url, history, 0, max(RATES), seconds)
+        load(synced, url, 0, 0, max(RATES), seconds)
         print(f"To a lookup, for {stream.KEYS:,} Zipf(1.2) keys and 10 features, {seconds} s at each rate")
         for run, rate in enumerate(RATES, 1):
             kafka = np.percentile(stream.load(streamed, run, rate, seconds).latencies, [50, 99])
-            ours = np.percentile(load(synced, url, history, run, rate, seconds), [50, 99])
-            for name, (p50, p99) in (("Kafka and Flink", kafka), ("PostgreSQL", ours)):
-                print(f"  {rate:6,}/s  {name:16} p50 {p50:.2f} s   p99 {p99:.2f} s")
-            ratio = ours[1] / kafka[1]
-            print(f"  {rate:6,}/s  p99: {ratio:.1f}x ({verdict(ratio, 2, at_most=True)})", flush=True)
+            print(f"  {rate:6,}/s  {'Kafka and Flink':32} p50 {kafka[0]:.2f} s   p99 {kafka[1]:.2f} s")
+            for number, (updated, old_rows) in enumerate({"recent": 0, "any": history}.items()):
+                p50, p99 = np.percentile(load(synced, url, old_rows, 2 * run + number, rate, seconds), [50, 99])
+                name = f"PostgreSQL, updating {updated} rows"
+                against = f"{p99 / kafka[1]:.1f}x ({verdict(p99 / kafka[1], 2, at_most=True)})"
+                print(f"  {rate:6,}/s  {name:32} p50 {p50:.2f} s   p99 {p99:.2f} s   {against}", flush=True)
         print(f"  the follower's memory: {follower.memory_info().rss / 1e6:,.0f} MB")

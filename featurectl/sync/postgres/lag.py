@@ -20,7 +20,7 @@ def lag_of(connection: Connection, source: str, name: str, place: Place | None) 
     """Returns the lag of the source whose slot has this name."""
     every = {slot.name: slot for slot in slots.all_slots(connection)}
     slot = every.pop(name, None)
-    lag = Lag(problems=_abandoned(connection, list(every.values())))
+    lag = Lag(problems=_unread(connection, [other for other in every.values() if other.held_bytes > _MOST_BYTES]))
     sync = f"`featurectl sync {source}`"
     if slot is None or slot.is_lost:
         if place:
@@ -47,25 +47,29 @@ def lag_of(connection: Connection, source: str, name: str, place: Place | None) 
     return lag
 
 
-def slot_notice(connection: Connection, name: str) -> str:
-    """Returns what a user must know of a slot that has just been made."""
+def slot_notices(connection: Connection, name: str) -> list[str]:
+    """Returns what a user must know of a slot that has just been made, and of any idle one of a source of that name."""
     limit = slots.wal_limit(connection)
     notice = (
         f"made the replication slot {name}. PostgreSQL now keeps its WAL until it is synced, so keep "
         "`featurectl sync --follow` running, or sync often. The slot goes when the source is removed. "
     )
     if limit is None:
-        return notice + "Nothing limits that WAL, which can fill the server's disk: set `max_slot_wal_keep_size`"
-    return notice + f"Beyond {_size(limit)}, its `max_slot_wal_keep_size`, the next sync takes a new snapshot"
+        notice += "Nothing limits that WAL, which can fill the server's disk: set `max_slot_wal_keep_size`"
+    else:
+        notice += f"Beyond {_size(limit)}, its `max_slot_wal_keep_size`, the next sync takes a new snapshot"
+    stem = name.rpartition("_")[0]
+    namesakes = [one for one in slots.all_slots(connection) if one.name.rpartition("_")[0] == stem and one.name != name]
+    return [notice, *_unread(connection, namesakes)]
 
 
-def _abandoned(connection: Connection, others: list[Slot]) -> list[str]:
-    """Returns a problem for each large slot that nobody reads. A project that was deleted cannot speak for its own."""
+def _unread(connection: Connection, others: list[Slot]) -> list[str]:
+    """Describes each of these slots that nobody is reading. A project that was deleted cannot speak for its own."""
     return [
-        f"the replication slot {slot.name} of another project, or of another copy of this one, holds "
-        f"{_size(slot.held_bytes)} of WAL: sync that project, or if it is gone run {drop_statement(slot.name)}"
+        f"the replication slot {slot.name}, of another source or project, holds {_size(slot.held_bytes)} of WAL, and "
+        f"nobody is following it: sync that one, or if it is gone run {drop_statement(slot.name)}"
         for slot in others
-        if slot.reader is None and slot.database == connection.info.dbname and slot.held_bytes > _MOST_BYTES
+        if slot.reader is None and slot.database == connection.info.dbname
     ]
 
 

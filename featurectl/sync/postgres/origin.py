@@ -30,7 +30,7 @@ from featurectl.sync.origin import Batch, Cursor, Lag, SyncedOrigin
 from featurectl.sync.postgres import server, slots
 from featurectl.sync.postgres.batches import next_batch, place_reached
 from featurectl.sync.postgres.changes import Changes
-from featurectl.sync.postgres.lag import lag_of, slot_notice
+from featurectl.sync.postgres.lag import lag_of, slot_notices
 from featurectl.sync.postgres.losses import loss_of
 from featurectl.sync.postgres.ownership import Turn, has_moved, home_of
 from featurectl.sync.postgres.pgoutput import Row
@@ -126,10 +126,13 @@ class PostgresOrigin(SyncedOrigin):
             raise StoreError(f"cleaning up in PostgreSQL failed: {first_line(error)}", hint) from None
 
     def close(self) -> None:
+        has_read = self._transactions is not None
         self._close_readers()
-        if self._is_slot_new:
-            with suppress(FeaturectlError):
+        with suppress(psycopg.Error, FeaturectlError):
+            if self._is_slot_new:
                 self.release()
+            elif has_read:
+                slots.shed_wal(self._connection, self._name)
         self._cleanup.close()
 
     @cached_property
@@ -256,7 +259,7 @@ class PostgresOrigin(SyncedOrigin):
             drop_publication(self._connection, place.slot)
         batch = self._snapshot_batch(self._begin_snapshot(place.publication if place else "", is_beside=False), loss)
         if place is None or loss:
-            batch.warnings.append(slot_notice(self._connection, self._name))
+            batch.warnings += slot_notices(self._connection, self._name)
         return batch
 
     def _snapshot_batch(self, pending: _Pending, loss: str) -> Batch:

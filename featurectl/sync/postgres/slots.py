@@ -28,6 +28,7 @@ _ROOM = """
 """
 _LIMIT = "SELECT nullif(setting::bigint, -1) << 20 FROM pg_settings WHERE name = 'max_slot_wal_keep_size'"
 _SECONDS_TO_END = 10
+_SEGMENT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,13 @@ def advance_slot(connection: Connection, name: str, lsn: int) -> None:
     """Moves a slot forward without decoding the changes on the way, which may not be possible."""
     end_reader(connection, name)
     connection.execute("SELECT pg_replication_slot_advance(%s, %s::pg_lsn)", [name, format_lsn(lsn)])
+
+
+def shed_wal(connection: Connection, name: str) -> None:
+    """Has a slot let go of the WAL before what it has confirmed.
+
+    Each confirmation moves its restart point by one step only, so one sync would leave it holding all that it has read.
+    """
+    slot = find_slot(connection, name)
+    if slot and slot.held_bytes > _SEGMENT_BYTES and not slot.is_lost:
+        advance_slot(connection, name, slot.confirmed)

@@ -13,7 +13,7 @@ from featurectl.eventlog.duck import connect
 from featurectl.eventlog.reader import POSITION, Range
 from featurectl.platform.workspace import Workspace
 from featurectl.project import Project
-from harness.postgres import database, execute, postgres
+from harness.postgres import database, execute
 from harness.services import PASSWORD
 from tests.conftest import write_project
 
@@ -106,12 +106,6 @@ class Shop:
     def obey(self, text):
         """Runs the first SQL that a remedy gives."""
         execute(self.url, re.search(r"`([A-Z][^`]*;)`", text)[1])
-
-
-@pytest.fixture(scope="session")
-def server():
-    with postgres() as (url, _):
-        yield url
 
 
 @pytest.fixture

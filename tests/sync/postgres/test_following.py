@@ -130,6 +130,8 @@ def test_a_follower_through_what_may_happen_to_it(shop):
         shop.sync()
         assert online(shop) == shop.sql(GROUPED)
 
+        assert "stop `featurectl sync --follow`" in run(shop.folder, "sync", "--from-start", code=1).stderr
+
         shop.sql("CREATE TABLE other AS SELECT generate_series(1, 1000)")
         written = shop.sql("SELECT pg_current_wal_lsn() - '0/0'")
         wait_until(lambda: confirmed() >= written, "the slot to pass another table's changes")

@@ -61,6 +61,14 @@ def test_the_remedy_is_in_words(shop, alteration, words, hint):
     assert hint in refusal(shop, words)
 
 
+def test_a_snapshot_that_fails_part_of_the_way_leaves_nothing(shop):
+    shop.sql(f"{ORDERS}; INSERT INTO orders (id, placed) VALUES (0, NULL)")
+    shop.sql("INSERT INTO orders (id) SELECT generate_series(1, 120000)")
+    shop.declare()
+    assert "`id` '0'" in run(shop.folder, "sync", code=1).stderr
+    assert shop.slots() == shop.publications() == []
+
+
 def test_a_role_is_told_each_right_that_it_lacks(shop):
     _, url = shop.role()
     shop.sql(f"""

@@ -31,6 +31,25 @@ def test_the_first_sync_says_what_a_slot_means_and_status_says_when_it_matters(s
     assert shop.store.status().problems == []
 
 
+def test_a_sync_frees_the_wal_that_it_has_read(shop):
+    shop.start()
+    for _ in range(3):
+        shop.sql("INSERT INTO orders (id) SELECT count(*) FROM orders; SELECT pg_switch_wal(); CHECKPOINT")
+    shop.sql("CHECKPOINT")
+    shop.sync()
+    assert shop.store.status().sources[0].sync.held_bytes < 16 << 20
+
+
+def test_the_slot_of_a_project_that_was_wiped_is_pointed_out(shop):
+    shop.start()
+    shop.store.close()
+    shutil.rmtree(shop.folder)
+    shop.declare()
+    shop.obey(shop.sync().splitlines()[-1])
+    assert len(shop.slots()) == 1
+    assert not shop.sync()
+
+
 def test_the_slot_goes_with_its_source_or_its_origin(shop):
     shop.start(f"{ONE_ROW}; CREATE TABLE other (LIKE orders INCLUDING ALL)")
     shop.declare(table="public.other")
