@@ -22,18 +22,25 @@ from featurectl.project import Project
 from featurectl.streaming.messages import events
 from featurectl.streaming.messages.tiles import TileFormat
 from tests.conftest import at, write_project
-from tests.stored.contents import CSV, DEFINITIONS, PUSHED, REQUEST, SECOND
+from tests.stored.contents import CHANGING, CHANGING_FILES, CSV, DEFINITIONS, PUSHED, REQUEST, SECOND
 
 
 def fill(folder):
     write_project(folder, DEFINITIONS.replace("x: float", "x: int"))
     (folder / "featurectl.toml").write_text("log_sample_rate = 1\n")
     (folder / "events.csv").write_text(CSV)
+    (folder / "drops").mkdir()
+    for name, text in CHANGING_FILES.items():
+        (folder / name).write_text(text)
     with FeatureStore(folder) as store:
         store.apply()
         store.ingest("events", folder / "events.csv")
-        write_project(folder, DEFINITIONS)
+        write_project(folder, DEFINITIONS + CHANGING)
         store.apply()
+        store.ingest("orders", folder / "placed.csv")
+        store.ingest("orders", folder / "changed.csv")
+        store.sync("drops")
+        store.materialize()
         store.push("events", PUSHED)
         store.get_online_features("s", REQUEST, at(SECOND))
         module = torch.nn.Linear(2, 1)

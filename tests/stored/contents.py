@@ -24,3 +24,23 @@ VALUES = [
     (0, 0, None, None, None, None, [], [], 0, None),
 ]
 SCORES = [24, 18.5, 0.5]
+
+# From `2.tar.gz` on, a project also has rows that change, loads, and a synced source.
+CHANGING = """
+source orders { order: int @key  k: string  x: float  t: timestamp @time  u: timestamp @changed  gone: bool @deleted }
+source drops from files "drops/*.csv" { k: string  x: float  t: timestamp @time }
+view w from orders by key { spent = sum(x) over 1h  largest = max(x) over 1h  latest = last(x) }
+view y from drops by key { dropped = sum(x) }
+service changing { use w.*, y.* }
+"""
+CHANGING_FILES = {
+    "placed.csv": "order,k,x,t,u,gone\n"
+    "1,a,0.1,1970-01-01T00:01:00Z,1970-01-01T00:01:00Z,false\n"
+    "2,a,99,1970-01-01T00:01:10Z,1970-01-01T00:01:10Z,false\n"
+    "3,b,7,1970-01-01T00:02:00Z,1970-01-01T00:02:00Z,false\n",
+    "changed.csv": "order,k,x,t,u,gone\n"
+    "2,a,0.2,1970-01-01T00:01:10Z,1970-01-01T00:03:00Z,false\n"
+    "3,,,,1970-01-01T00:04:00Z,true\n",
+    "drops/first.csv": "k,x,t\nb,4,1970-01-01T00:01:00Z\n",
+}
+CHANGING_VALUES = [(0.1 + 0.2, 0.2, 0.2, 0), (0, None, None, 4), (0, None, None, 0)]

@@ -3,6 +3,7 @@
 import base64
 import json
 import tarfile
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,16 +15,19 @@ from featurectl import FeatureStore
 from featurectl.compiler.layout import layout_of
 from featurectl.formats.messages import jsontext
 from featurectl.kernels.fold import TileReader
+from featurectl.online.rows import RowFormat
 from featurectl.streaming.messages import events
 from featurectl.streaming.messages.tiles import TileFormat
 from tests.conftest import at, values
-from tests.stored.contents import PUSHED, REQUEST, SCORES, SECOND, VALUES
+from tests.stored.contents import CHANGING_VALUES, PUSHED, REQUEST, SCORES, SECOND, VALUES
+
+ARCHIVES = sorted(path.name for path in Path(__file__).parent.glob("*.tar.gz"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
+@pytest.fixture(params=ARCHIVES)
 def store(request, folder, monkeypatch):
     monkeypatch.setenv("FEATURECTL_LOG_SAMPLE_RATE", "0")
-    with tarfile.open(request.param) as archive:
+    with tarfile.open(Path(__file__).with_name(request.param)) as archive:
         archive.extractall(folder.parent, filter="data")
     with FeatureStore(folder) as opened:
         yield opened
@@ -41,6 +45,30 @@ def test_the_project(store, folder):
 
     assert store.push("events", [*PUSHED, PUSHED[0] | {"id": "4"}]).duplicates == 1
     assert values(store.get_online_features("numbers", {"k": "a"}, at(SECOND))) == [(3, 6)]
+
+
+def test_its_rows_are_read_and_not_repaired(store):
+    applied = store._project.applied()
+    generations = store._project.generations(applied.namespace)
+    for view, head in zip(applied.plan.views, generations.heads(applied.plan.views), strict=True):
+        keys = list(chain.from_iterable(generations.store.scan(generations.row_prefix(head.generation.id))))
+        assert keys
+        assert not RowFormat(view.name, layout_of(view)).damaged(generations.store.read(keys)).any()
+
+
+@pytest.mark.parametrize("store", ARCHIVES[1:], indirect=True)
+def test_its_versions_loads_and_cursor(store):
+    def served():
+        return values(store.get_online_features("changing", REQUEST, at(SECOND)))
+
+    assert served() == CHANGING_VALUES
+    spine = pa.table(REQUEST | {"t": [at(SECOND)] * 3})
+    assert values(store.get_historical_features("changing", spine, "t")) == CHANGING_VALUES
+    store.sync("drops")
+    assert served() == CHANGING_VALUES
+    _, changed = store.loads("orders")
+    store.revert("orders", changed.id)
+    assert served()[:2] == [(99.1, 99, 99, 0), (7, 7, 7, 4)]
 
 
 def test_the_messages_of_its_topics(store, folder):
