@@ -11,6 +11,7 @@ from featurectl.kernels.jit import Kernel, compile_kernel, load, store
 from featurectl.kernels.prefetch import prefetch
 
 # A busy key's changes lie far apart, so the leaf and the lowest ancestors of each are fetched some changes ahead.
+_CACHED_LEAVES = 1 << 14
 _LOOK_AHEAD = 16
 _UNCACHED_LEVELS = 6
 
@@ -70,6 +71,7 @@ def as_known_kernel(state: State) -> Kernel:
         load or a store that is not wanted goes there instead.
         """
         key = -1
+        size = 0
         done = -1  # How far into `changes` the tree has got.
         leaf_offset = -1  # An event's index plus this is its node.
         for request in requests:
@@ -83,12 +85,13 @@ def as_known_kernel(state: State) -> Kernel:
 
             count = 0
             while done < seen[request]:
-                coming = changes[min(done + _LOOK_AHEAD, len(changes) - 1)]
-                coming = max(coming, ~coming)
-                prefetch(values, coming)
-                prefetch(marks, coming)
-                for level in range(_UNCACHED_LEVELS):
-                    prefetch(tree, ((leaf_offset + coming) >> level) * width)
+                if size > _CACHED_LEAVES:
+                    coming = changes[min(done + _LOOK_AHEAD, len(changes) - 1)]
+                    coming = max(coming, ~coming)
+                    prefetch(values, coming)
+                    prefetch(marks, coming)
+                    for level in range(_UNCACHED_LEVELS):
+                        prefetch(tree, ((leaf_offset + coming) >> level) * width)
 
                 change = changes[done]
                 done += 1

@@ -41,7 +41,7 @@ def append(project: Project, table: Source, rows: pa.Table) -> int:
     def commit(log: Log) -> int:
         end = log.end + rows.num_rows
         positions = pa.array(np.arange(log.end, end))
-        return log.append([gate.stamp(table, rows, rows[tables.SERVED], positions)], end, ())
+        return log.append([gate.stamp(table, rows, rows[tables.SERVED], positions)], end)
 
     if not project.logs.revision(table):
         project.logs.prepare(table)
