@@ -125,7 +125,8 @@ class Admission:
             return staged
         if found.updated:
             remedy = f"{_DECLARE_KEY}; {_ALLOW_REPEATS.format(source=source.name)}"
-            for events in self._events_of(found.updated):
+            was_removed = removed.was_removed_sql(self.duck, log) or "false"
+            for events in self._events_of(f"(FROM {found.updated} WHERE NOT ({was_removed}))"):
                 self.bad_rows.meet(((values, _UPDATED) for values in self._records(events)), remedy)
         return self._restaged(self._events_of(found.new))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from featurectl.cli.daemons import stop_on_signal
+from featurectl.cli.daemons import interrupt_on_sigterm, stop_on_signal
 from featurectl.cli.opening import open_project
 from featurectl.cli.options import Json
 from featurectl.cli.output import counted, note, note_warnings, print_json
@@ -35,10 +35,14 @@ def sync(
     as_json: Json = False,
 ) -> None:
     """Bring sources up to their database, Delta table or folder, and put what is new online."""
+    # This comes before the imports, so that a signal during them is handled too.
+    stop = stop_on_signal() if follow else None
     from featurectl.sync.rounds import Flags
 
-    run = _follow if follow else _sync_once
-    if not run(sources or [], Flags(skip_bad_rows, from_start), as_json):
+    names = sources or []
+    flags = Flags(skip_bad_rows, from_start)
+    is_well = _follow(names, flags, as_json, stop) if stop else _sync_once(names, flags, as_json)
+    if not is_well:
         raise typer.Exit(1)
 
 
@@ -46,6 +50,7 @@ def _sync_once(names: Sequence[str], flags: "Flags", as_json: bool) -> bool:
     """Syncs, and returns whether every source is up to date."""
     from featurectl.operations.sync import sync
 
+    interrupt_on_sigterm()
     with spinner() as show:
         reports, errors = sync(
             open_project(), names, flags, lambda name, rows: show(f"syncing {name}: {counted(rows, 'row')} read")
@@ -59,9 +64,8 @@ def _sync_once(names: Sequence[str], flags: "Flags", as_json: bool) -> bool:
     return not errors
 
 
-def _follow(names: Sequence[str], flags: "Flags", as_json: bool) -> bool:
+def _follow(names: Sequence[str], flags: "Flags", as_json: bool, stop: threading.Event) -> bool:
     """Follows until it is stopped, and returns whether every source was going then."""
-    stop = stop_on_signal()
     from featurectl.operations.following import follow
 
     printing = threading.Lock()

@@ -86,6 +86,8 @@ class FilesLoad(Load):
                 ingested = ingest_events(self.workspace, logs, source, data_sets, self.options, lambda *_: None, cursor)
         except InputError as error:
             raise InputError(error.message, error.hint + self._about_flags(str(error))) from None
+        if not self.is_from_start:
+            self.warnings += [f"{path} was already ingested, and is skipped" for path in ingested.already_ingested]
         ingested.warnings = [*self.warnings, *(text + self._about_flags(text) for text in ingested.warnings)]
         return ingested
 

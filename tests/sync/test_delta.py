@@ -1,0 +1,133 @@
+import shutil
+
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable, write_deltalake
+
+from featurectl.sync.delta import feed
+from tests.sync.projects import EVENTS, VERSIONS, minute
+
+FEED = {"delta.enableChangeDataFeed": "true"}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def write(path, amounts, who="a", mode="append", **options):
+    """Writes a row for each id and amount. The buyer is the partition."""
+    rows = [
+        {"id": id_, "who": who, "Amount": float(amount), "at": minute(0), "updated": minute(1), "note": {"a": ["b"]}}
+        for id_, amount in amounts.items()
+    ]
+    write_deltalake(path, pa.Table.from_pylist(rows), mode=mode, partition_by=["who"], **options)
+
+
+def vacuum(path):
+    DeltaTable(path).vacuum(0, dry_run=False, enforce_retention_duration=False)
+
+
+@pytest.fixture
+def table(orders):
+    return orders.folder / "my table%"
+
+
+def test_appends_count_once_through_optimize_and_vacuum(orders, table):
+    orders.declare("delta", table.name)
+    assert "there is no Delta table" in orders.refusal()
+    write(table, {1: 1, 2: 1})
+    assert orders.sync() == 2
+    write(table, {3: 1})
+    write(table, {4: 2}, who="x/ y%")
+    DeltaTable(table).optimize.compact()
+    assert (orders.lag().behind, orders.sync(), orders.sync()) == (3, 2, 0)
+    assert (orders.online(), orders.online("x/ y%")) == ((3, 3), (1, 2))
+
+    write(table, {5: 1})
+    DeltaTable(table).optimize.compact()
+    vacuum(table)
+    assert (orders.sync(), orders.online()) == (1, (4, 4))
+
+    write(table, {6: 4})
+    write(table, {7: 8})
+    DeltaTable(table).create_checkpoint()
+    for commit in sorted(table.glob("_delta_log/*.json"))[:-1]:
+        commit.unlink()
+    assert (orders.sync(), orders.online()) == (2, (6, 16))
+    assert "no longer has version" in orders.report.warnings[0]
+
+
+def test_with_no_key_anything_but_an_append_is_refused(orders, table):
+    write(table, {1: 1})
+    orders.declare("delta", table.name)
+    orders.sync()
+    write(table, {2: 2})
+    DeltaTable(table).delete("id = 1")
+    write(table, {3: 4}, who="b")
+    assert "version 2 (DELETE) deletes or changes rows" in orders.refusal()
+    assert orders.online() == (2, 3)
+    assert (orders.sync(from_start=True), orders.sync(), orders.online("b")) == (1, 0, (1, 4))
+
+    shutil.rmtree(table)
+    for amount in range(5):
+        write(table, {1: amount})
+    assert "made anew" in orders.refusal()
+    write_deltalake(table, pa.table({"who": ["a"], "at": [minute(0)]}), mode="overwrite", schema_mode="overwrite")
+    assert "has no column `amount`" in orders.refusal(from_start=True)
+
+
+@pytest.mark.parametrize("columns", [VERSIONS, f"id: int @key {EVENTS}"])
+def test_the_feed_gives_each_version(orders, table, columns):
+    write(table, {1: 1, 2: 2, 3: 4}, configuration=FEED)
+    orders.declare("delta", table.name, columns)
+    assert orders.sync() == 3
+    DeltaTable(table).update({"Amount": "8"}, predicate="id = 1")
+    DeltaTable(table).update({"id": "20"}, predicate="id = 2")
+    DeltaTable(table).update({"who": "'b'"}, predicate="id = 3")
+    DeltaTable(table).optimize.compact()
+    assert (orders.sync(), orders.online(), orders.online("b")) == (4, (2, 10), (1, 4))
+    write(table, {1: 8, 3: 16}, mode="overwrite")
+    assert (orders.sync(), orders.online(), orders.online("b")[0]) == (2, (2, 24), 0)
+    DeltaTable(table).delete()
+    write(table, {1: 32})
+    assert (orders.sync(), orders.sync(), orders.online()) == (3, 0, (1, 32))
+    assert (orders.past(minute(2)), orders.report.warnings) == ((3, 7), [])
+
+
+def test_where_the_feed_is_missing_the_table_is_compared_whole(orders, table, monkeypatch):
+    def synced():
+        return orders.sync(), orders.online(), " ".join(orders.report.warnings)
+
+    write(table, {1: 1, 2: 2})
+    orders.declare("delta", table.name, VERSIONS)
+    orders.sync()
+    write(table, {1: 4}, mode="overwrite")
+    events, online, warning = synced()
+    assert (events, online, "delta.enableChangeDataFeed" in warning) == (2, (1, 4), True)
+
+    DeltaTable(table).alter.set_table_properties(FEED)
+    write(table, {2: 8}, mode="overwrite")
+    write(table, {3: 16}, mode="overwrite")
+    vacuum(table)
+    events, online, warning = synced()
+    assert (events, online, "the change feed lacks" in warning) == (2, (1, 16), True)
+
+    monkeypatch.setattr(feed, "_MOST_ROWS", 2)
+    write(table, {4: 1})
+    write(table, {5: 1, 6: 1, 7: 1})
+    write(table, {8: 1})
+    assert synced() == (5, (6, 21), "")
+
+    shutil.rmtree(table)
+    write(table, {9: 32})
+    assert synced()[:2] == (7, (1, 32))
+
+
+def test_a_bad_version_has_a_way_past_it(orders, table):
+    write(table, {1: 1}, configuration=FEED)
+    orders.declare("delta", table.name, VERSIONS.replace("float", "int"))
+    orders.sync()
+    write(table, {2: 0.5})
+    assert "`id` 2, column `amount`" in orders.refusal()
+    DeltaTable(table).update({"Amount": "2"}, predicate="id = 2")
+    assert "`featurectl sync orders --from-start`" in orders.refusal()
+    assert (orders.sync(from_start=True), orders.online()) == (1, (2, 3))
+    write(table, {3: 0.5, 4: 4})
+    assert (orders.sync(skip_bad_rows=True), orders.report.bad_rows, orders.online()) == (1, 1, (3, 7))

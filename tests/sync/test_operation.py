@@ -1,0 +1,161 @@
+import itertools
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+
+from featurectl.operations import origins
+from featurectl.platform.errors import FeaturectlError
+from featurectl.platform.settings import Settings
+from featurectl.platform.workspace import Workspace
+from featurectl.sync import origins as kinds
+from harness.server import command
+from harness.services import HOST, wait_until
+from tests.conftest import run
+from tests.support.forked import FORKS
+from tests.support.victim import die_during
+from tests.sync.projects import EVENTS, VERSIONS, minute
+from tests.sync.test_delta import FEED, write
+from tests.sync.test_files import csv
+from tests.sync.test_sql import INSERT, text
+
+OTHER = f'source other from sql "other" {{ {EVENTS} }}'
+
+
+def change(orders, kind, amount):
+    """Adds an order of this amount to the origin `orders`."""
+    if kind == "sql":
+        orders.sql("CREATE TABLE IF NOT EXISTS orders (who, amount, at)")
+        orders.sql(INSERT, ("a", amount, text(0)))
+    elif kind == "delta":
+        write(orders.folder / "orders", {amount: amount}, configuration=FEED)
+    else:
+        file = orders.folder / "orders" / f"{amount}.csv"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(csv(amount))
+        os.utime(file, (0, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sql", "delta", "files"])
+def test_a_sync_that_is_killed_at_any_step_has_each_change_once(orders, kind, tmp_path):
+    change(orders, kind, 1)
+    orders.declare(kind, "orders", VERSIONS if kind == "delta" else EVENTS)
+    orders.sync()
+    change(orders, kind, 2)
+    orders.close()
+    saved = shutil.copytree(orders.folder, tmp_path / "saved")
+    for point in itertools.count():
+        shutil.rmtree(orders.folder)
+        shutil.copytree(saved, orders.folder)
+        victim = FORKS.Process(target=die_during, args=(orders.folder, "sync", (), {}, point))
+        victim.start()
+        victim.join()
+        orders.sync()
+        assert (orders.online(), orders.store.status().sources[0].events) == ((2, 3), 2), point
+        orders.close()
+        if victim.exitcode != -signal.SIGKILL:
+            break
+    assert (victim.exitcode, point > 4) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["sql", "delta", "files"])
+def test_syncs_that_race_with_no_lock_have_each_change_once(orders, kind, monkeypatch):
+    change(orders, kind, 1)
+    orders.declare(kind, "orders")
+    orders.sync()
+    change(orders, kind, 2)
+    turn = Workspace.turn
+    monkeypatch.setattr(Workspace, "turn", lambda self, name: nullcontext() if "sync" in name else turn(self, name))
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(lambda _: orders.store.sync()[0], range(3)))
+    assert (sum(report.events for report in reports), orders.online()) == (1, (2, 3))
+
+
+def test_one_source_that_fails_stops_no_other(orders):
+    change(orders, "sql", 1)
+    orders.declare("sql", "orders", more=f"{OTHER} source direct {{ {EVENTS} }}")
+    result = run(orders.folder, "sync", "other", "orders", "--json", code=1)
+    assert [(one["source"], one["events"], bool(one["error"])) for one in json.loads(result.stdout)] == [
+        ("other", 0, True),
+        ("orders", 1, False),
+    ]
+    assert "error: source `other`: the database refuses the query: no such table" in result.stderr
+    change(orders, "sql", 2)
+    with pytest.raises(FeaturectlError, match="source `other`"):
+        orders.store.sync()
+    assert orders.online() == (2, 3)
+    assert "orders  sql          none" in run(orders.folder, "status", code=1).stdout
+    assert "is not one that `sync` reads" in run(orders.folder, "sync", "direct", code=1).stderr
+
+
+def test_held_rows_stay_held_and_pushes_are_taken(orders):
+    change(orders, "sql", 1)
+    orders.declare("sql", "orders")
+    orders.store.push("orders", [{"who": "a", "amount": 4, "at": minute(20)}])
+    orders.store.materialize(until=minute(10))
+    orders.sync()
+    held = orders.store.get_online_features("s", {"who": ["a"]}, at=minute(10))
+    assert (orders.online(), held["v__spent"][0].as_py()) == ((2, 5), 1)
+
+
+def test_status_does_not_wait_for_a_database_that_is_silent(orders, monkeypatch):
+    monkeypatch.setattr(origins, "_LAG_SECONDS", 0.2)
+    with socket.create_server((HOST, 0)) as silent:
+        orders.declare(
+            "sql", "orders", settings=f'connections.sql = "postgresql://u@{HOST}:{silent.getsockname()[1]}/d"'
+        )
+        assert "gave no answer" in orders.lag().error
+        assert orders.store.status().problems == []
+
+
+def test_a_missing_extra_is_named(orders, monkeypatch):
+    orders.declare("delta", "orders")
+    monkeypatch.setattr(kinds, "find_spec", lambda _: None)
+    assert 'pip install ".[delta]"' in orders.refusal()
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "postgresql://u:p%40ss%20word@h/d",
+        "postgresql://h/d?sslmode=require&password=p%40ss%20word",
+        "host=h password='p@ss word' user=u",
+    ],
+)
+def test_the_secrets_of_a_connection_are_hidden(address):
+    hidden = Settings(connections={"sql": address}).redact(f"{address} was refused for p@ss word")
+    assert "ss word" not in hidden
+    assert "ss%20word" not in hidden
+
+
+@pytest.mark.slow
+def test_follow_outlives_its_database_and_follows_apply(orders, tmp_path):
+    change(orders, "sql", 1)
+    orders.declare("sql", "orders")
+    out, err = tmp_path / "out", tmp_path / "err"
+    with out.open("w") as stdout, err.open("w") as stderr:
+        process = subprocess.Popen(command(orders.folder, "sync", "--follow"), stdout=stdout, stderr=stderr)
+    try:
+        wait_until(lambda: orders.online() == (1, 1), "the first round")
+        away = (orders.folder / "shop.db").rename(tmp_path / "away.db")
+        wait_until(lambda: "there is no database" in err.read_text(), "the error")
+        away.rename(orders.folder / "shop.db")
+        change(orders, "sql", 2)
+        wait_until(lambda: orders.online() == (2, 3), "the database's return")
+
+        orders.sql("CREATE TABLE other AS SELECT * FROM orders")
+        change(orders, "files", 4)
+        orders.declare("files", "orders", more=OTHER)
+        wait_until(lambda: "2 events into other" in out.read_text() and orders.online() == (3, 7), "the new plan")
+        process.terminate()
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+    assert err.read_text().count("error:") == 1
