@@ -6,5 +6,8 @@
 - `catalog` opens a project's logs, and commits to them.
 - All reading goes through the interface in `reader`, as SQL on a connection from `duck`. A user's own table is read by
   `external`, which `origins` lists.
-- `compaction` keeps a log quick to read, and `removal` takes rows out of it.
+- In a keyed source, `versions` finds each row's newest, and `snapshots` works out what a whole table adds.
+- `loads` records each ingest, in the form that `load_records` stores. `rereading` handles a file that comes again.
+- `corrections` takes events out of a log: for `reverts`, for `replacing`, and for the `removal` of an entity.
+- `compaction` keeps a log quick to read.
 """

@@ -86,7 +86,9 @@ def revert(duck: Duck, log: Log, id_: int | str) -> tuple[Reverted, Correction |
     for later in [*_repeating(log, load), *_later_snapshots(log, load)]:
         record = records.get(later.id, later)
         records[later.id] = with_released(record, record.files, is_released=True)
-    records[load.id] = LoadRecord(load.id, (), load.start, load.stop, is_reverted=True)
+    # `sync` knows a reverted file by its digest. A name may have an entity's key in it, and is not needed.
+    nameless = tuple(replace(file, name="") for file in load.files)
+    records[load.id] = LoadRecord(load.id, nameless, load.start, load.stop, is_reverted=True)
     draft.corrected().append([], log.end, lambda *_: list(records.values()))
     removed, restored = (sum(file.rows for file in files) for files in (draft.removed, draft.restored))
     return Reverted(log.source.name, load.id, removed, restored), draft.correction()

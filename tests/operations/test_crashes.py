@@ -97,7 +97,8 @@ def test_killed_at_every_point(operation, kind, applied, folder, tmp_path, reque
     if operation in ("push", "replace"):
         allowed.append(Seen(new.offline, old.online))
 
-    for point in itertools.count():
+    # A replace has the steps of an ingest and of a push, which are killed at each.
+    for point in itertools.count(step=4 if operation == "replace" else 1):
         copy = fresh_copy(str(point))
         process = FORKS.Process(target=victim.die_during, args=(copy, method, args(copy), kwargs, point))
         process.start()

@@ -195,6 +195,7 @@ def test_replaced_events_are_kept_for_a_month(applied, write, monkeypatch):
         store.revert("events", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_any_order_of_corrections_leaves_what_the_standing_loads_say(seed, applied, write):
     chance = random.Random(seed)

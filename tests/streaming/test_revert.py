@@ -58,6 +58,7 @@ def test_a_revert_fails_no_request_and_shows_no_empty_view(streaming):
     eventually(lambda: served(store, ["a"]), [(GOOD + 1 + sum(sent), GOOD)])
     assert live.problems() == ""
 
-    live.apply("entity key { k: string }")
+    live.write("entity key { k: string }")
+    store.apply(force=True)
     store.delete_log("events")
     eventually(lambda: [topic for topic in live.kafka.topics() if topic.startswith(live.stream.names.prefix)], [])
