@@ -5,7 +5,9 @@ New events, new versions and corrections all come down to this. No aggregate is 
 - Events that only add to windows need just the tiles that they fall in.
 - So do removed events, unless an entity's newest event was among them. Its row then counts back from an earlier time,
   and needs tiles that it had dropped.
-- Any other row is made whole: one with a tile of all history, a held one, and one of a keyed source.
+- New versions need the tiles that they fall in, and those of the versions that they supersede. Those may be of any age,
+  so each entity has its own.
+- Any other row is made whole: one with a tile of all history, a held one, and a corrected one of a keyed source.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,11 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featurectl.compiler import times
-from featurectl.compiler.layout import Layout, layout_of
-from featurectl.compiler.plan import CHANGED, View
-from featurectl.compiler.types import INT_MAX, INT_MIN
+from featurectl.compiler.layout import layout_of
+from featurectl.compiler.plan import CHANGED, DELETED, View
+from featurectl.compiler.types import INT_MIN
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.reader import POSITION, Range, SourceReader
 from featurectl.kernels.columns import Bools, Ints, whole
@@ -36,21 +39,48 @@ class Entities(NamedTuple):
     within: Range
 
 
+class Removals(NamedTuple):
+    """What corrections have taken from some entities."""
+
+    span: tuple[int, int]
+    """The stored tiles that start in this span may have events that are gone."""
+    latest: Ints
+    """The time of each entity's latest removed event, or INT_MIN if it has none."""
+    has_new: Bools
+    """Whether each entity has new events too."""
+
+
+class Revisions(NamedTuple):
+    """The tiles, of the longest step, in which new versions have changed some entities' rows."""
+
+    step: int
+    entities: Ints
+    """Which entity each tile is of."""
+    starts: Ints
+    may_go_back: Bools
+    """Whether each entity's newest time may be earlier than it was."""
+
+    def has(self, entities: Ints, times: Ints) -> Bools:
+        """Returns whether each of these times is in one of its entity's tiles."""
+        distinct, numbers = np.unique(self.starts, return_inverse=True)
+        starts = times // self.step * self.step
+        found = np.searchsorted(distinct, starts).clip(max=len(distinct) - 1)
+        is_paired = np.isin(entities * len(distinct) + found, self.entities * len(distinct) + numbers)
+        return is_paired & (distinct[found] == starts)  # type: ignore[no-any-return]
+
+
 class Patch(NamedTuple):
-    """Entities whose stored rows are right but for the tiles of some span of time."""
+    """Entities whose stored rows may be right but for some tiles."""
 
     entities: Entities
     within: Range
     """The events that make those tiles whole."""
-    dropped: tuple[int, int] | None
-    """The stored tiles that start in this span may have events that are gone. It is None if none is gone."""
+    removals: Removals | None = None
+    revisions: Revisions | None = None
 
 
-class Stale(NamedTuple):
-    """What one view needs, to be up to its log."""
-
-    remade: Entities | None = None
-    patched: Patch | None = None
+Stale = Entities | Patch
+"""What one view needs, to be up to its log: these entities' whole rows, or a patch of them."""
 
 
 class Changes:
@@ -88,25 +118,34 @@ class Changes:
         """
         layout = layout_of(view)
         within = held_range(self._reader, until)
-        has_spans = layout.expiry is not None and until is None and not self._reader.source.key
         columns = tuple(key.column for key in view.keys)
+        has_spans = layout.expiry is not None and until is None
+        if self._reader.source.key:
+            has_spans &= not self._removed and self._can_move(columns) and self._reader.is_cheap_to_scan
         asked = (columns, within, has_spans)
         if asked not in self._entities:
             self._entities[asked] = self._touched_entities(columns, within, has_spans, limit + 1)
         touched = self._entities[asked]
         if touched is None or not touched.num_rows:
-            return Stale()
+            return Entities([pa.nulls(0)], within)
         if touched.num_rows > limit:
             return None
 
         keys = list(map(whole, touched.columns[: len(columns)]))
         if not has_spans:
-            return Stale(remade=Entities(keys, within))
-        if self._removed:
-            return _after_removals(layout, keys, touched)
+            return Entities(keys, within)
+        step = max(series.window.step for series in layout.series if series.window)
+        if self._reader.source.key:
+            return Patch(Entities(keys, within), within, revisions=_revisions(touched, step))
         oldest = int(_times(touched, "oldest").min())
-        entities = Entities(keys, _live_range(layout, oldest))
-        return Stale(patched=Patch(entities, Range(_tile_start(layout, oldest)), None))
+        since = oldest // step * step
+        if not self._removed:
+            return Patch(Entities(keys, Range(layout.first_counted(min(oldest, times.now())))), Range(since))
+        until = (int(_times(touched, "latest").max()) // step + 1) * step
+        if self._reader.newest() < until:  # Most of these rows have lost their newest event.
+            return Entities(keys, within)
+        removals = Removals((since, until), _times(touched, "latest_removed"), touched["has_new"].to_numpy())
+        return Patch(Entities(keys, within), Range(since, until), removals)
 
     def _touched_entities(self, columns: Sequence[str], within: Range, has_spans: bool, limit: int) -> pa.Table | None:
         """Returns the keys of the touched entities, and with `has_spans` the times that tell which tiles are stale."""
@@ -114,10 +153,10 @@ class Changes:
         source = reader.source
         if not source.key:
             events = self._touched_events([*columns, source.time], within)
-        elif set(columns) <= set(source.key):  # A row cannot move to another entity.
-            events = self._touched_events(columns, Range())
-        else:
+        elif self._can_move(columns):
             events = self._touched_versions(within.arrived)
+        else:
+            events = self._touched_events(columns, Range())
         if events is None:
             return None
 
@@ -126,18 +165,20 @@ class Changes:
         if not has_spans:
             return self._duck.fetch(f"SELECT {keys} {grouped}")
         time = reader.field(source.time)
+        if source.key:
+            return self._duck.fetch(
+                f"SELECT {keys}, list(epoch_us({time})) AS times, bool_or(goes_back) AS back {grouped}"
+            )
         spans = f"SELECT {keys}, epoch_us(min({time})) AS oldest"
         if not self._removed:
             return self._duck.fetch(f"{spans} {grouped}")
 
         spans += f", epoch_us(max({time})) AS latest, epoch_us(max({time}) FILTER (is_removed)) AS latest_removed"
-        touched = self._keep(f"{spans}, bool_or(NOT is_removed) AS has_new {grouped}")
-        remaining = reader.scan(self._duck, [*columns, source.time], Range())
-        if remaining is None:
-            return self._duck.fetch(f"SELECT *, NULL::BIGINT AS newest FROM {touched}")
-        theirs = f"{remaining} SEMI JOIN {touched} USING ({keys})"
-        newest = f"(SELECT {keys}, epoch_us(max({time})) AS newest FROM {theirs} GROUP BY {keys})"
-        return self._duck.fetch(f"FROM {touched} LEFT JOIN {newest} USING ({keys})")
+        return self._duck.fetch(f"{spans}, bool_or(NOT is_removed) AS has_new {grouped}")
+
+    def _can_move(self, columns: Sequence[str]) -> bool:
+        """Returns whether a version can take its row from one entity to another, in a view with these keys."""
+        return not set(columns) <= set(self._reader.source.key)
 
     def _touched_events(self, names: Sequence[str], within: Range) -> str | None:
         """Returns a subquery of such events as are new or removed, with `is_removed`. It is good until a next scan."""
@@ -160,7 +201,7 @@ class Changes:
     def _touched_versions(self, arrived: int | None) -> str | None:
         """Returns a table of the versions that are new or removed, and of the one before each in its row's order.
 
-        That one has been superseded or has come back, and may be another entity's.
+        That one has been superseded or has come back, and may be another entity's. Deletes are no entity's.
         """
         if arrived not in self._versions:
             self._versions[arrived] = self._find_versions(Range(arrived=arrived))
@@ -174,17 +215,23 @@ class Changes:
             return None
         rows = self._keep(f"SELECT DISTINCT {row_key} FROM {touched}")
 
-        names = list(dict.fromkeys([*reader.source.key, *self._key_columns, CHANGED, POSITION]))
+        wanted = [*self._key_columns, reader.source.time]
+        names = list(dict.fromkeys([*reader.source.key, *wanted, CHANGED, DELETED, POSITION]))
         parts = self._removed_events(names, within)
         if logged := reader.scan(self._duck, names, within):
             theirs = f"{logged} SEMI JOIN {rows} USING ({row_key})"
             parts.append(f"SELECT {self._fields(names)}, false AS is_removed FROM {theirs}")
-        is_touched = f"(is_removed OR {reader.field(POSITION)} >= {self._new.position or 0:d})"
+        time, changed, deleted, position = map(reader.field, (reader.source.time, CHANGED, DELETED, POSITION))
+        is_touched = f"(is_removed OR {position} >= {self._new.position or 0:d})"
         # A correction may also have put a version back, or changed it in its place. It is then here twice.
-        in_order = f"PARTITION BY {row_key} ORDER BY {self._fields([CHANGED, POSITION])}, is_removed DESC"
+        in_order = f"PARTITION BY {row_key} ORDER BY {changed}, {position}, is_removed DESC"
+        # A version now ends before its own time, or a late one has ended it sooner than another had.
+        first_logged_after = f"min({position}) OVER (in_order ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING)"
+        goes_back = f"lead({changed}) OVER in_order < {time} OR lead({position}) OVER in_order > {first_logged_after}"
         return self._keep(
-            f"SELECT {self._fields(self._key_columns)} FROM {_union(parts)} "
-            f"QUALIFY {is_touched} OR lead({is_touched}) OVER ({in_order})"
+            f"SELECT {self._fields(wanted)}, coalesce({goes_back}, false) AS goes_back FROM {_union(parts)} "
+            f"WINDOW in_order AS ({in_order}) "
+            f"QUALIFY NOT {deleted} AND ({is_touched} OR lead({is_touched}) OVER in_order)"
         )
 
     def _fields(self, names: Sequence[str]) -> str:
@@ -202,48 +249,17 @@ def whole_tiles(
         yield from tiles_of(duck, reader, view, keys, held_range(reader, until), times.now())
 
 
-def _after_removals(layout: Layout, keys: list[pa.Array], touched: pa.Table) -> Stale:
-    """Sorts the entities of a view that has only windows into those to make whole, to patch, and to leave alone."""
-    latest_removed = _times(touched, "latest_removed")
-    newest = _times(touched, "newest")
-    goes_back = newest < latest_removed
-
-    # A row keeps no tile from before this, even if it was written while its newest event was ahead of the clock.
-    reach = max(series.window.length + series.window.step for series in layout.series if series.window)
-    oldest_kept = np.clip(newest, times.EARLIEST, times.now()) - times.MAX_AHEAD - reach
-    has_new = touched["has_new"].to_numpy()
-    is_patched = ~goes_back & (has_new | (latest_removed >= oldest_kept))
-
-    def entities(chosen: Bools) -> Entities:
-        least_newest = newest[chosen & (newest != INT_MIN)].min(initial=INT_MAX)
-        return Entities([key.filter(chosen) for key in keys], _live_range(layout, int(least_newest)))
-
-    patch = None
-    if is_patched.any():
-        since = _tile_start(layout, int(_times(touched, "oldest")[is_patched].min()))
-        until = _tile_start(layout, int(_times(touched, "latest")[is_patched].max())) + _longest_step(layout)
-        patch = Patch(entities(is_patched), Range(since, until), (since, until))
-    return Stale(entities(goes_back) if goes_back.any() else None, patch)
+def _revisions(touched: pa.Table, step: int) -> Revisions:
+    version_times = whole(touched["times"])
+    entities = pc.list_parent_indices(version_times).to_numpy()
+    starts = version_times.flatten().to_numpy() // step * step
+    return Revisions(step, entities, starts, touched["back"].to_numpy())
 
 
 def _times(table: pa.Table, name: str) -> Ints:
     """Returns a column of times, in which a null is before them all."""
     values: Ints = table[name].fill_null(INT_MIN).to_numpy()
     return values
-
-
-def _live_range(layout: Layout, least_newest: int) -> Range:
-    """Returns the events that can be in a row whose newest event is no older than this."""
-    return Range(layout.first_counted(min(least_newest, times.now())))
-
-
-def _longest_step(layout: Layout) -> int:
-    return max(series.window.step for series in layout.series if series.window)
-
-
-def _tile_start(layout: Layout, time: int) -> int:
-    """Returns the start of the longest tile that this time falls in. A tile of every other series starts there too."""
-    return time // _longest_step(layout) * _longest_step(layout)
 
 
 def _union(queries: Sequence[str]) -> str | None:

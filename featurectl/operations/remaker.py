@@ -1,7 +1,8 @@
 """Makes stale rows again from the log, to be written in place."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from contextlib import suppress
+from itertools import compress, count
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,17 @@ import pyarrow as pa
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import View
+from featurectl.compiler.types import INT_MIN
 from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.reader import Range, SourceReader
+from featurectl.kernels.columns import Bools, Ints
+from featurectl.kernels.tile_filter import only_tiles
+from featurectl.offline.extract import rows_in_tiles
 from featurectl.offline.stale import Patch, Stale
 from featurectl.offline.tiles import tiles_of
 from featurectl.online.coverage import Coverage
 from featurectl.online.keys import combine, key_values, row_keys
-from featurectl.online.rows import RowFormat, newest_of
+from featurectl.online.rows import DamagedRowError, RowFormat, newest_of
 from featurectl.online.stores.base import NEVER
 from featurectl.operations.row_packer import RowPacker
 from featurectl.platform.telemetry.repairs import note_repair
@@ -39,44 +44,82 @@ class Remaker:
         self._log = log
         self._view = view
         self._coverage = coverage
-        self._format = RowFormat(view.name, layout_of(view))
+        self._layout = layout_of(view)
+        self._format = RowFormat(view.name, self._layout)
 
     def rows(self, stale: Stale) -> Iterator[Batch]:
         """Yields those entities' rows as a new build would have them, some at a time."""
-        if stale.patched:
-            yield from self._patched(stale.patched)
-        if stale.remade:
-            yield from self._made_from(*stale.remade)
+        return self._patched(stale) if isinstance(stale, Patch) else self._made_from(self._log, *stale)
 
     def _patched(self, patch: Patch) -> Iterator[Batch]:
         """Merges new tiles into the stored rows. A row that is unfit for that is made whole instead."""
-        unfit: set[bytes] = set()
-        for keys, incoming in self._made_from(patch.entities.keys, patch.within):
+        entities, within, removals, revisions = patch
+        reader = self._log
+        if revisions:
+            tile_keys = [key.take(revisions.entities) for key in entities.keys]
+            reader = rows_in_tiles(self._duck, reader, self._view, tile_keys, revisions.starts, revisions.step)
+        place_of = dict(zip(self._stored_keys(entities.keys), count()))
+        unfit = np.zeros(len(place_of), np.bool_)
+        for keys, incoming in self._made_from(reader, entities.keys, within):
+            places = np.fromiter(map(place_of.__getitem__, keys), np.int64, len(keys))
             stored, lacking = self._coverage.read([], keys)
-            is_fit = ~self._format.damaged(stored)
-            note_repair(self._view.name, "damaged", len(keys) - int(is_fit.sum()))
-            if patch.dropped:  # Each of these entities still has events, though perhaps none in the span.
-                is_fit &= np.fromiter(map(bool, stored), np.bool_, len(stored))
-            if not is_fit.all():
-                stored = [row if fits else b"" for row, fits in zip(stored, is_fit, strict=True)]
-            merged = self._format.merge(stored, incoming, times.now(), patch.dropped)
+            newest, is_fit = self._examine(stored)
 
             # A row that has expired or been evicted may have had tiles that count beside the new ones.
-            for place in np.flatnonzero(is_fit & (np.array(lacking) != NEVER)):
-                [newest] = newest_of([merged[place]])
-                is_fit[place] = lacking[place] < self._coverage.first_needed(int(newest))
-            unfit.update(compress(keys, ~is_fit))
-            yield Batch(list(compress(keys, is_fit)), list(compress(merged, is_fit)))
+            for row in np.flatnonzero(np.array(lacking) != NEVER).tolist():
+                [incoming_newest] = newest_of([incoming[row]])
+                is_fit[row] &= lacking[row] < self._coverage.first_needed(int(max(newest[row], incoming_newest)))
+            if revisions:
+                is_fit &= ~revisions.may_go_back[places]
+            is_changed = is_fit
+            if removals:
+                latest_removed = removals.latest[places]
+                is_fit &= newest > latest_removed
+                is_changed = is_fit & (removals.has_new[places] | (latest_removed >= self._oldest_kept(newest)))
+            unfit[places] = ~is_fit
 
-        if unfit:
-            is_unfit = [key in unfit for key in self._stored_keys(patch.entities.keys)]
-            yield from self._made_from([key.filter(is_unfit) for key in patch.entities.keys], patch.entities.within)
+            if is_changed.any():
+                keys, stored, incoming = (list(compress(column, is_changed)) for column in (keys, stored, incoming))
+                yield Batch(keys, self._merged(patch, places[is_changed], stored, incoming))
+        yield from self._made_from(self._log, [key.filter(unfit) for key in entities.keys], entities.within)
 
-    def _made_from(self, keys: Sequence[pa.Array], within: Range) -> Iterator[Batch]:
+    def _merged(self, patch: Patch, places: Ints, stored: Sequence[bytes], incoming: Sequence[bytes]) -> list[bytes]:
+        """Returns the rows of the entities at these places in the patch, with their stale tiles replaced."""
+        row_format = self._format
+        revisions = patch.revisions
+        if revisions is None:
+            return row_format.merge(stored, incoming, times.now(), patch.removals.span if patch.removals else None)
+
+        def is_stale(rows: Ints, starts: Ints) -> Bools:
+            return revisions.has(places[rows], starts)
+
+        kept = only_tiles(self._layout, row_format.unpack(stored), lambda rows, starts: ~is_stale(rows, starts))
+        # The other incoming tiles have only such rows as have moved there from a stale one.
+        made = only_tiles(self._layout, row_format.unpack(incoming), is_stale)
+        return row_format.merge(row_format.pack(kept), made, times.now())
+
+    def _examine(self, stored: Sequence[bytes]) -> tuple[Ints, Bools]:
+        """Returns each stored row's newest time, which is INT_MIN if it is missing or damaged, and which are sound."""
+        with suppress(DamagedRowError):
+            return self._format.unpack(stored).newest, np.ones(len(stored), np.bool_)
+        is_sound = ~self._format.damaged(stored)
+        note_repair(self._view.name, "damaged", len(stored) - int(is_sound.sum()))
+        newest = np.full(len(stored), INT_MIN)
+        newest[is_sound] = self._format.unpack(list(compress(stored, is_sound))).newest
+        return newest, is_sound
+
+    def _oldest_kept(self, newest: Ints) -> Ints:
+        """Returns a time before which these rows keep no tile, even if their newest events were ahead of the clock."""
+        reach = max(series.window.length + series.window.step for series in self._layout.series if series.window)
+        return np.clip(newest, times.EARLIEST, times.now()) - times.MAX_AHEAD - reach
+
+    def _made_from(self, reader: SourceReader, keys: Sequence[pa.Array], within: Range) -> Iterator[Batch]:
         """Yields a row for each entity, made from these of its events."""
+        if not len(keys[0]):
+            return
         packer = RowPacker(self._view, self._coverage)
         made: list[bytes] = []
-        for tiles in tiles_of(self._duck, self._log, self._view, keys, within, times.now()):
+        for tiles in tiles_of(self._duck, reader, self._view, keys, within, times.now()):
             packed = packer.pack(tiles)
             made += packed.keys
             yield from _batches(packed.keys, packed.values)

@@ -26,7 +26,8 @@ from tests.support.scenarios import SCHEMA, Scenario, instant, write_events
 from tests.support.versions import VersionScenario
 
 SQLITE = "sqlite:///.featurectl/online.db"
-WINDOWS = definitions("a = sum(x) over 70s step 5s  b = max(x) over 10m step 1m")
+WINDOW_FEATURES = "a = sum(x) over 70s step 5s  b = max(x) over 10m step 1m"
+WINDOWS = definitions(WINDOW_FEATURES)
 ORDERS = definitions(
     "total = sum(x)  most = max(x)",
     """
@@ -157,6 +158,21 @@ def test_live_and_held_rows_of_every_aggregate_follow_in_steps_in_two_stores(kin
         newest = max(max(one["t"] or 0, one.get("c") or 0) for one in events)
         check_online(scenario, store, first + last, [until, newest + 1])
         assert_as_rebuilt(store, instant(until), outline)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_versions_leave_windows_as_a_rebuild_does(applied, seed):
+    def version(now):
+        changed = now - pick.choice([0, 0, 0, pick.randrange(200)])
+        moved = {"t": at(now + pick.randrange(-700, 30))}
+        return order(pick.randrange(40), pick.choice("aaabcdef"), pick.random(), changed, pick.random() < 0.2) | moved
+
+    pick = random.Random(seed)
+    store = applied(ORDERS.replace("total = sum(x)  most = max(x)", WINDOW_FEATURES))
+    store.push("events", [version(-300) for _ in range(80)])
+    for now in range(-200, 300, 100):
+        store.push("events", [version(now + second) for second in range(6)])
+        assert_as_rebuilt(store)
 
 
 def test_a_version_writes_only_the_rows_that_it_and_the_one_before_it_belong_to(applied, folder):

@@ -1,0 +1,65 @@
+"""Some of a keyed source's rows, with all of their versions, as a reader that scans nothing else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from featurectl.compiler.plan import CHANGED, DELETED, View
+from featurectl.eventlog.duck import Duck
+from featurectl.eventlog.reader import POSITION, EventFile, NoEvents, Range, SourceReader
+from featurectl.kernels.columns import Ints
+
+
+def rows_in_tiles(
+    duck: Duck, reader: SourceReader, view: View, keys: Sequence[pa.Array], starts: Ints, step: int
+) -> SourceReader:
+    """Returns a reader of the rows that have ever been in these tiles, with the columns that the view needs.
+
+    Each tile is an entity's, by `keys`, and has the time from its place in `starts` for one `step`. The reader is good
+    until the next call on this connection.
+    """
+    source = reader.source
+    key_columns = [key.column for key in view.keys]
+    placed = reader.scan(duck, [*source.key, *key_columns, source.time], Range(int(starts.min())))
+    if placed is None:
+        return NoEvents(source)
+    tiles = duck.table("stale_tiles", {f"k{index}": key for index, key in enumerate(keys)} | {"start": starts})
+    time = f"epoch_us({reader.field(source.time)})"
+    is_in_tile = [f"{reader.field(name)} = k{index}" for index, name in enumerate(key_columns)]
+    is_in_tile.append(f"{time} - ({time} % {step:d} + {step:d}) % {step:d} = start")
+    row_key = ", ".join(map(reader.field, source.key))
+    rows = duck.keep("extract_keys", f"SELECT {row_key} FROM {placed} SEMI JOIN {tiles} ON {' AND '.join(is_in_tile)}")
+
+    read = [name for feature in view.features for name in feature.columns]
+    versions = reader.scan(duck, [*source.key, *key_columns, *read, source.time, CHANGED, DELETED, POSITION], Range())
+    return _Extract(reader, duck.keep("extracted", f"FROM {versions} SEMI JOIN {rows} USING ({row_key})"))
+
+
+class _Extract(SourceReader):
+    """Reads a table of the connection's, which holds some of another reader's events."""
+
+    is_cheap_to_scan = True
+
+    def __init__(self, reader: SourceReader, table: str) -> None:
+        self._reader = reader
+        self._table = table
+        self.source = reader.source
+        self.mark = reader.mark
+        self.end = reader.end
+        self.field_ids = reader.field_ids
+
+    def grew_from(self, mark: str) -> bool:
+        return False
+
+    def files(self, within: Range) -> Sequence[EventFile]:
+        return self._reader.files(within)
+
+    def only(self, files: Sequence[Any]) -> SourceReader:
+        return self  # Files are only passed over to save time, and the table has none.
+
+    def file_bounds(self) -> list[int]:
+        return []
+
+    def _scan_files(self, duck: Duck, files: Sequence[Any], names: Sequence[str], within: Range) -> str:
+        return f"(SELECT {', '.join(map(self.field, names))} FROM {self._table})"
