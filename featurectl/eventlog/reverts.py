@@ -15,7 +15,7 @@ from featurectl.compiler import times
 from featurectl.eventlog import loads, twins
 from featurectl.eventlog.corrections import Correction, Draft, integers
 from featurectl.eventlog.duck import Duck
-from featurectl.eventlog.load_records import LoadRecord
+from featurectl.eventlog.load_records import LoadedFile, LoadRecord
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.reader import POSITION, Range
 from featurectl.eventlog.replacing import KEPT_FOR, have_events, with_released
@@ -86,12 +86,24 @@ def revert(duck: Duck, log: Log, id_: int | str) -> tuple[Reverted, Correction |
     for later in [*_repeating(log, load), *_later_snapshots(log, load)]:
         record = records.get(later.id, later)
         records[later.id] = with_released(record, record.files, is_released=True)
+    for later, files in _read_again_in_part(log, load):
+        records[later.id] = with_released(records.get(later.id, later), files, is_released=True)
     # `sync` knows a reverted file by its digest. A name may have an entity's key in it, and is not needed.
     nameless = tuple(replace(file, name="") for file in load.files)
     records[load.id] = LoadRecord(load.id, nameless, load.start, load.stop, is_reverted=True)
     draft.corrected().append([], log.end, lambda *_: list(records.values()))
     removed, restored = (sum(file.rows for file in files) for files in (draft.removed, draft.restored))
     return Reverted(log.source.name, load.id, removed, restored), draft.correction()
+
+
+def _read_again_in_part(log: Log, load: LoadRecord) -> Iterator[tuple[LoadRecord, list[LoadedFile]]]:
+    """Yields each later load that has read some of this one's files again, for only a span, and those files."""
+    own = {file.digests: file for file in load.files if file.digests}
+    for later in log.loads.standing:
+        pairs = [(file, own[file.digests]) for file in later.files if later.id > load.id and file.digests in own]
+        files = [file for file, first in pairs if file.oldest > first.oldest or file.newest < first.newest]
+        if files:
+            yield later, files
 
 
 # What else a revert loses

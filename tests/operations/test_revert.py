@@ -167,6 +167,16 @@ def test_a_file_that_reaches_beyond_the_span_counts_once(applied, write):
     assert served(store) == [(5, 4, 4), NONE]
 
 
+def test_a_file_that_was_read_again_for_a_span_can_be_ingested_after_its_revert(applied, write):
+    store = applied(PROJECT)
+    month = write("month.csv", ("a", 1, 1, "e1"), ("a", 2, 2, "e2"))
+    store.ingest("events", month)
+    with pytest.warns(UserWarning, match="outside the span"):
+        store.ingest("events", month, replace=days(2, 3))
+    store.revert("events", 1)
+    assert (store.ingest("events", month).events, logged(store)) == (1, [1, 2])
+
+
 def test_what_has_been_logged_again_or_reverted_does_not_come_back(applied, write):
     store = applied(PROJECT)
     again = write("again.csv", ("a", 1, 1))
