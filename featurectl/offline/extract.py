@@ -1,4 +1,4 @@
-"""Some of a keyed source's rows, with all of their versions, as a reader that scans nothing else."""
+"""The versions that decide some tiles of a keyed source, as a reader that scans nothing else."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,14 @@ from featurectl.kernels.columns import Ints
 def rows_in_tiles(
     duck: Duck, reader: SourceReader, view: View, keys: Sequence[pa.Array], starts: Ints, step: int
 ) -> SourceReader:
-    """Returns a reader of the rows that have ever been in these tiles, with the columns that the view needs.
+    """Returns a reader of the versions in these tiles and of any that end them, with the columns that the view needs.
 
     Each tile is an entity's, by `keys`, and has the time from its place in `starts` for one `step`. The reader is good
     until the next call on this connection.
     """
     source = reader.source
     key_columns = [key.column for key in view.keys]
-    placed = reader.scan(duck, [*source.key, *key_columns, source.time], Range(int(starts.min())))
+    placed = reader.scan(duck, [*source.key, *key_columns, source.time, CHANGED], Range(int(starts.min())))
     if placed is None:
         return NoEvents(source)
     tiles = duck.table("stale_tiles", {f"k{index}": key for index, key in enumerate(keys)} | {"start": starts})
@@ -29,11 +29,16 @@ def rows_in_tiles(
     is_in_tile = [f"{reader.field(name)} = k{index}" for index, name in enumerate(key_columns)]
     is_in_tile.append(f"{time} - ({time} % {step:d} + {step:d}) % {step:d} = start")
     row_key = ", ".join(map(reader.field, source.key))
-    rows = duck.keep("extract_keys", f"SELECT {row_key} FROM {placed} SEMI JOIN {tiles} ON {' AND '.join(is_in_tile)}")
+    changed = reader.field(CHANGED)
+    in_tiles = f"{placed} SEMI JOIN {tiles} ON {' AND '.join(is_in_tile)}"
+    rows = duck.keep("extract_keys", f"SELECT {row_key}, {changed} FROM {in_tiles}")
 
+    # No earlier version can end one of those, and the bound lets the scan pass over old files.
+    earliest = duck.fetch_value(f"SELECT coalesce(epoch_us(min({changed})), 0) FROM {rows}")
     read = [name for feature in view.features for name in feature.columns]
     versions = reader.scan(duck, [*source.key, *key_columns, *read, source.time, CHANGED, DELETED, POSITION], Range())
-    return _Extract(reader, duck.keep("extracted", f"FROM {versions} SEMI JOIN {rows} USING ({row_key})"))
+    later = f"(FROM {versions} WHERE {changed} >= make_timestamptz({earliest:d}::BIGINT))"
+    return _Extract(reader, duck.keep("extracted", f"FROM {later} SEMI JOIN {rows} USING ({row_key})"))
 
 
 class _Extract(SourceReader):

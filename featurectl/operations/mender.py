@@ -33,8 +33,8 @@ from featurectl.project import Project
 from featurectl.project.lookups import Repair
 
 _FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 300.0
-_QUIET_SECONDS = 600.0
+_LONGEST_PAUSE_SECONDS = 600.0
+_QUIET_SECONDS = 3_600.0
 """After this long with no repair of some kind, the next counts as the first."""
 _LONGEST_REST = 10
 """A repair that keeps being needed rests for up to this many times as long as it took."""
@@ -198,9 +198,9 @@ class _Lane:
             self._recent_runs = 0
         rest = (now - began) * self._recent_runs if self._holds_up_writers else 0
         if failure:
-            rest = max(rest, min(_FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 20), _LONGEST_PAUSE_SECONDS))
+            rest = max(rest, _FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 20))
         self._failure = failure
         self._failures = self._failures + 1 if failure else 0
         self._recent_runs = min(self._recent_runs + 1, _LONGEST_REST)
         self._ended_at = now
-        self._rests_until = now + min(rest, _QUIET_SECONDS)
+        self._rests_until = now + min(rest, _LONGEST_PAUSE_SECONDS)

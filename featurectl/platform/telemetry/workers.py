@@ -7,8 +7,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from featurectl.platform.telemetry.endpoint import open_endpoint
+from featurectl.platform.telemetry.repairs import REPAIRS
 
 REGISTRY = CollectorRegistry()
+REGISTRY.register(REPAIRS)
 _OPTIONS: dict[str, Any] = {"labelnames": ("role", "subject"), "namespace": "featurectl_worker", "registry": REGISTRY}
 _MESSAGES = Counter("messages", "Kafka messages read and committed.", **_OPTIONS)
 _ROWS = Counter("rows", "Events admitted or archived, or rows written.", **_OPTIONS)
