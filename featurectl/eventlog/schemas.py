@@ -86,8 +86,10 @@ def _misreads(table: Table, source: Source, role: str, names: tuple[str, str]) -
     if role == _DELETED_ROLE:
         fields = _fields_by_name(table)
         return any(_is_written(table, source, fields[name]) for name in names if name in fields)
-    # A table whose events have all been taken back is still partitioned by its time column.
-    return role == TIME_ROLE or Log(table, source).events > 0
+    if role == TIME_ROLE:  # A table whose events have all been taken back is still partitioned by it.
+        return True
+    log = Log(table, source)
+    return log.events > 0 or any(load.kept for load in log.loads.standing)  # A revert puts the kept events back.
 
 
 def adapt(table: Table, source: Source) -> None:

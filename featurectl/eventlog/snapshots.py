@@ -13,17 +13,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import CHANGED, DELETED
+from featurectl.compiler.types import INT, TIMESTAMP
 from featurectl.eventlog import twins
-from featurectl.eventlog.duck import Duck
+from featurectl.eventlog.duck import Duck, rows_per_batch
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.reader import Range
 from featurectl.eventlog.staging import NUMBER, Staged, scan_logged, scan_staged, staged_names
 from featurectl.eventlog.versions import is_newest_sql, key_sql
+from featurectl.kernels.columns import TIME, raw_values
 from featurectl.platform.errors import InputError, shown
+
+_PICK = np.dtype([("is_picked", np.bool_), ("number", np.int64), ("effect", np.int64)])
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class _Comparison:
     def __init__(self, duck: Duck, log: Log, given: str, logged: str, snapshot: Snapshot) -> None:
         self._duck = duck
         self._source = log.source
+        self._end = log.end
         self._given = given
         self._logged = logged
         self._snapshot = snapshot
@@ -83,17 +90,43 @@ class _Comparison:
         self._refuse_repeated_key(rows)
         changes = duck.keep("snapshot_changes", self._changes(rows))
         made = duck.keep("snapshot_made", self._made(changes, first_number))
-        changed = self._changed
-        events = f"""(
-            SELECT given.* REPLACE (effect AS {changed})
-            FROM {self._given} AS given JOIN {changes} ON given.{NUMBER} = staged_number
-            UNION ALL BY NAME
-            SELECT logged.* REPLACE (effect AS {changed}, made.{NUMBER} AS {NUMBER})
-            FROM {self._logged} AS logged JOIN {made} AS made ON logged.{NUMBER} = copied_number
-            UNION ALL BY NAME
-            SELECT {self._delete_columns()}, {NUMBER} FROM {made} WHERE copied_number IS NULL
-        )"""
-        return Difference(events, first_number + duck.fetch_value(f"SELECT count(*) FROM {made}"))
+        new = f"SELECT staged_number, staged_number, effect FROM {changes} WHERE staged_number IS NOT NULL"
+        copies = f"SELECT copied_number, {NUMBER}, effect FROM {made} WHERE copied_number IS NOT NULL"
+        queries = [
+            f"FROM (FROM {self._given} LIMIT 0)",  # It gives each column its type.
+            f"SELECT {self._delete_columns()}, {NUMBER} FROM {made} WHERE copied_number IS NULL",
+            self._picked("snapshot_new", self._given, range(first_number), new),
+            self._picked("snapshot_copies", self._logged, range(-self._end, 0), copies),
+        ]
+        events = " UNION ALL BY NAME ".join(filter(None, queries))
+        return Difference(f"({events})", first_number + duck.fetch_value(f"SELECT count(*) FROM {made}"))
+
+    def _picked(self, name: str, events: str, numbers: range, picks: str) -> str | None:
+        """Returns a query for some of the events, or None for none. `picks` has each one's number, new number and time.
+
+        They are looked up in an array on disk. A join of whole rows would run out of a small memory.
+        """
+        duck = self._duck
+        if not duck.fetch(f"{picks} LIMIT 1").num_rows:
+            return None
+        chosen = np.memmap(duck.scratch / f"{name}.picks", _PICK, "w+", shape=len(numbers))
+        for batch in duck.stream(picks, rows_per_batch([INT, INT, TIMESTAMP])):
+            places, new_numbers, effects = (raw_values(column, np.int64) for column in batch.columns)
+            places = places - numbers.start
+            chosen["is_picked"][places] = True
+            chosen["number"][places] = new_numbers
+            chosen["effect"][places] = effects
+
+        path = duck.scratch / f"{name}.parquet"
+        schema = duck.fetch(f"FROM {events} LIMIT 0").schema
+        types = [column.type for column in self._source.logged_columns]
+        with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as writer:
+            for batch in duck.stream(f"FROM {events}", rows_per_batch(types)):
+                found = chosen[raw_values(batch[NUMBER], np.int64) - numbers.start]
+                columns = dict(zip(schema.names, batch.columns, strict=True))
+                columns |= {NUMBER: pa.array(found["number"]), self._changed: pa.array(found["effect"], TIME)}
+                writer.write_table(pa.table(columns).cast(schema).filter(found["is_picked"]))
+        return f"FROM {duck.parquet(name, [str(path)])}"
 
     def _rows(self) -> str:
         """Returns a query for the snapshot's rows, each with its own time.
