@@ -6,7 +6,7 @@ import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** Runs Debezium's embedded engine, and sends each of its records to Kafka unchanged, as Kafka Connect would. */
+/** Runs Debezium's embedded engine, and sends the key and the value of each of its records to Kafka unchanged. */
 public class Debezium {
     public static void main(String[] arguments) throws Exception {
         var connector = new Properties();

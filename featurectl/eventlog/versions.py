@@ -125,7 +125,12 @@ def after_changes(source: Source, events: pa.Table, committed: pa.Array, earlier
         replaced = newest.get(key, INT_MIN)
         newest[key] = own if own > replaced else max(commit, replaced)
         changes.append(newest[key])
-    return events.set_column(events.schema.get_field_index(CHANGED), CHANGED, pa.array(changes, TIME))
+    return with_changes(events, pa.array(changes, TIME))
+
+
+def with_changes(events: pa.Table, changes: pa.Array) -> pa.Table:
+    """Returns the versions with these as the times at which they take effect."""
+    return events.set_column(events.schema.get_field_index(CHANGED), CHANGED, changes)
 
 
 def _versions_of(duck: Duck, log: Log, keys: pa.Table, names: list[str], pending: pa.Table | None) -> str | None:

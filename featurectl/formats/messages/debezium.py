@@ -121,7 +121,7 @@ def read_changes(decoder: Decoder, source: Source, messages: Sequence[Any]) -> l
             readings.append(problems[index])
         else:
             reading = _change(source, record, _fields_of(keys.get(index)), incoming.has_schema(values[index]))
-            if isinstance(reading, Change) and reading.unavailable and not reading.old_key:
+            if isinstance(reading, Change) and reading.operation == CREATE:
                 reading.old_key = _old_key(decoder, source, message)
             readings.append(reading)
     return readings
@@ -175,10 +175,10 @@ def _change(source: Source, envelope: _Record, key: _Record | None, has_schema: 
     change = Change(operation, commit)
     for column in columns:
         root = _root(source, column.name)
-        if root not in row and _path(source, column.name) not in row:
+        if row.keys().isdisjoint((root, _path(source, column.name), column.name)):
             remedy = f"correct or remove `{column.name}` in the source, and apply: {suggest(root, row, 'columns')}"
             change.absent[column.name] = Misfit(f"its row has no column `{root}`", remedy)
-        elif _is_unavailable(column, row.get(root), is_partial):
+        elif _is_unavailable(column, row.get(root, row.get(column.name)), is_partial):
             change.unavailable |= {column.name}
         else:
             value = _value(source, column, row, has_schema)
@@ -248,7 +248,9 @@ def _is_base64(value: Any) -> bool:
 
 def _old_key(decoder: Decoder, source: Source, message: Any) -> _Record | None:
     """Returns the key in the header that Debezium adds when a row's key has changed, if it can be read."""
-    header = incoming.headers_of(message).get(_OLD_KEY_HEADER) or b""
+    header = incoming.headers_of(message).get(_OLD_KEY_HEADER)
+    if not header:
+        return None
     found, _ = decoder.records(source, [header])
     return _key_values(source, found[0], incoming.has_schema(header)) if found else None
 

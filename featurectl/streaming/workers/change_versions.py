@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import CHANGED, DELETED, Source
@@ -58,6 +59,9 @@ def versions_of(
         events = events.take(news)
         rows = rows[news]
     committed = pa.array([changes[row].commit.time for row in rows], TIME)
+    # A row's old key goes at the commit. Were its new key to take effect any earlier, the row would count twice.
+    has_new_key = pa.array([changes[row].old_key is not None for row in rows], pa.bool_())
+    events = versions.with_changes(events, pc.if_else(has_new_key, committed, events[CHANGED]))
     return Checked(versions.in_commit_order(duck, pending.log, events, committed, pending.events), rows, problems)
 
 

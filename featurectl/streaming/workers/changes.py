@@ -188,7 +188,7 @@ class Changes:
         deleted = {one.commit: one.values for one in changes if one.operation == DELETE and one.commit.position}
         known = self._deleted_keys | deleted
         for change in changes:
-            if change.operation == debezium.CREATE and change.unavailable and not change.old_key:
+            if change.operation == debezium.CREATE and not change.old_key:
                 change.old_key = known.get(change.commit)
         self._deleted_keys = deleted or self._deleted_keys
 
