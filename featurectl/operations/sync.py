@@ -51,8 +51,8 @@ class SourceSync:
         self._project = project
         self._name = name
         self._rounds = Rounds(project.workspace, project.registry, project.logs, name, flags, stop)
-        self._is_online = False
-        """Whether the rows are known to be up to the log. At first they are not, as an earlier run may have died."""
+        self._online_at: str | None = None
+        """The cursor that the rows are known to have reached. Another run may have died before it put them online."""
 
     def round(self, report: Synced, progress: Callable[[str, int], None]) -> None:
         """Commits what is new and puts it online. If that fails, the report says how far it got and why."""
@@ -72,6 +72,7 @@ class SourceSync:
                 except FeaturectlError:
                     with suppress(FeaturectlError):  # The batches before the one that failed are in the log.
                         self._put_online(report)
+                    self._online_at = None
                     raise
                 self._put_online(report)
         except FeaturectlError as error:
@@ -94,9 +95,9 @@ class SourceSync:
 
     def _put_online(self, report: Synced) -> None:
         """Brings the source's rows up to its log. Unlike a push, it leaves held rows held, as it runs unattended."""
-        if self._is_online and not report.events:
+        if self._online_at == self._rounds.cursor and not report.events:
             return
-        self._is_online = False
+        self._online_at = None
         project = self._project
         try:
             with project.workspace.turn("online"):
@@ -105,7 +106,7 @@ class SourceSync:
         except FeaturectlError as error:
             hint = f"{error.hint}, then sync again"
             raise type(error)(f"its events are in the log, but not online: {error.message}", hint) from None
-        self._is_online = True
+        self._online_at = self._rounds.cursor
 
 
 def merge_small_files(project: Project, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class Admission:
     """The time of each staged change's commit."""
     _spared: list[pa.Table] = field(default_factory=list)
     """The keys of a snapshot's bad rows, which are not deleted for being bad."""
+    _files: list[Path] = field(default_factory=list)
 
     def read(self, progress: Callable[[int], None]) -> Staged:
         """Validates the rows, and stages the good ones. `progress` is given the number of rows in each part."""
@@ -54,7 +56,7 @@ class Admission:
                     yield self._validated(rows)
                 progress(rows.frame.rows)
 
-        return stage(self.source, tables(), self.duck.scratch / "read.parquet")
+        return self._staged(tables(), "read")
 
     def admit(self, log: Log, staged: Staged, cursor: Callable[[bool], str]) -> int:
         """Commits what the log lacks of the staged rows, and returns how many events that is.
@@ -63,7 +65,7 @@ class Admission:
         """
         kind = self.batch.kind
         if staged.rows and kind == "changes":
-            staged = self._restaged(self._in_commit_order(log, staged))
+            staged = self._staged(self._in_commit_order(log, staged), "in-order")
         if staged.rows and kind == "overlapping":
             staged = self._unlogged(log, staged)
         if staged.rows and kind in ("overlapping", "snapshot"):
@@ -74,6 +76,11 @@ class Admission:
         if text == log.cursor and not staged.rows and kind != "snapshot":
             return 0
         return gate.admit(self.duck, log, [staged], cursor=text, snapshot_at=self.batch.at, spared=self._spared)
+
+    def close(self) -> None:
+        """Deletes its scratch files, since a follower keeps its scratch folder for as long as it runs."""
+        for path in self._files:
+            path.unlink(missing_ok=True)
 
     def _validated(self, rows: Rows) -> pa.Table:
         source = self.source
@@ -128,7 +135,7 @@ class Admission:
             was_removed = removed.was_removed_sql(self.duck, log) or "false"
             for events in self._events_of(f"(FROM {found.updated} WHERE NOT ({was_removed}))"):
                 self.bad_rows.meet(((values, _UPDATED) for values in self._records(events)), remedy)
-        return self._restaged(self._events_of(found.new))
+        return self._staged(self._events_of(found.new), "unlogged")
 
     def _without_removed(self, log: Log, staged: Staged) -> Staged:
         """Returns the staged events but for those that a correction has removed. A snapshot leaves their rows alone."""
@@ -140,7 +147,7 @@ class Admission:
             parts = self._events_of(f"(FROM {given} WHERE {was_removed})")
             self._spared += [events.select(self.source.key) for events in parts]
         others = self._events_of(f"(FROM {given} WHERE NOT ({was_removed}))")
-        return stage(self.source, others, self.duck.scratch / "not-removed.parquet")
+        return self._staged(others, "not-removed")
 
     def _without_conflicts(self, log: Log, staged: Staged) -> Staged:
         """Returns the staged events but for those that differ from their twins, which are bad rows."""
@@ -153,10 +160,12 @@ class Admission:
         records = (values for events in parts for values in self._records(events))
         self.bad_rows.meet(zip(records, problems.values(), strict=True), _DECLARE_KEY)
         others = self._events_of(f"(FROM {given} ANTI JOIN {numbers} USING ({NUMBER}))")
-        return stage(self.source, others, self.duck.scratch / "agreeing.parquet")
+        return self._staged(others, "agreeing")
 
-    def _restaged(self, events: Iterator[pa.Table]) -> Staged:
-        return stage(self.source, events, self.duck.scratch / "to-admit.parquet")
+    def _staged(self, events: Iterator[pa.Table], step: str) -> Staged:
+        path = self.duck.scratch / f"{step}.parquet"
+        self._files.append(path)
+        return stage(self.source, events, path)
 
     def _events_of(self, staged_sql: str) -> Iterator[pa.Table]:
         """Yields the events of a query for staged ones, in the order of their numbers."""

@@ -6,7 +6,7 @@ is logged once, wherever a process is killed and however many run at once. The l
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,8 @@ from featurectl.sync.origin import Batch, Load, SyncedOrigin
 from featurectl.sync.origins import origin_of, release
 
 _BUSY_SECONDS = 0.2
+_MANY_ROWS = 100_000
+"""After a batch of more, DuckDB is closed, to free the tables that it has left there."""
 
 
 @dataclass
@@ -62,10 +64,11 @@ class _Session:
     """An origin, with what is kept from one of its batches to the next."""
 
     origin: SyncedOrigin
-    duck: Duck
-    cleanup: ExitStack
     reached: str | None = None
     """The cursor after its last batch."""
+    duck: Duck | None = None
+    """It is kept because connecting takes longer than a small batch does."""
+    duck_cleanup: ExitStack = field(default_factory=ExitStack)
 
 
 class Rounds:
@@ -83,6 +86,8 @@ class Rounds:
         self._is_from_start = flags.from_start
         self._bad_rows_file: Path | None = None
         self._session: _Session | None = None
+        self.cursor = ""
+        """The log's cursor at the end of the last round that did not fail, whichever process has moved it."""
 
     def run(self, report: Synced, progress: Callable[[int], None]) -> None:
         """Commits all that the origin has now, and adds that to the report. `progress` is given each count of rows."""
@@ -112,7 +117,8 @@ class Rounds:
         session = self._session
         self._session = None
         if session:
-            session.cleanup.__exit__(type(error) if error else None, error, None)
+            session.origin.close()
+            session.duck_cleanup.__exit__(type(error) if error else None, error, None)
 
     def _step(self, report: Synced, progress: Callable[[int], None]) -> bool:
         """Commits one batch, and returns whether the round is over."""
@@ -122,76 +128,80 @@ class Rounds:
             raise _Abandoned
         if source is None:
             return True
-        session = self._session or self._open(source, applied.namespace)
+        session = self._session = self._session or _Session(origin_of(self._workspace, source, applied.namespace))
+        duck = session.duck = session.duck or session.duck_cleanup.enter_context(connect(self._workspace))
         log = self._logs.open(source)
+        self.cursor = log.cursor
         if session.reached not in (None, log.cursor):
             raise _Abandoned
         stored = cursors.Stored() if self._is_from_start else cursors.load(source, log.cursor)
         try:
-            batch = session.origin.read(session.duck, log, stored.cursor)
+            batch = session.origin.read(duck, log, stored.cursor)
         except ConflictError:
             raise _Busy from None
         if batch is None:
             return True
+        rows = 0
         if isinstance(batch, Load):
-            session.reached = self._commit_load(applied.plan, log, batch, report)
+            self._commit_load(applied.plan, log, batch, report)
         else:
-            session.reached = self._commit_batch(session, applied.plan, log, stored, batch, report, progress)
+            rows = self._commit_batch(duck, applied.plan, log, stored, batch, report, progress)
+        session.reached = self.cursor
         self._is_from_start = False
         session.origin.acknowledge(batch.cursor)
+        if rows > _MANY_ROWS:
+            session.duck = None
+            session.duck_cleanup.close()
         return batch.is_last
 
     def _commit_batch(
         self,
-        session: _Session,
+        duck: Duck,
         plan: Plan,
         read_at: Log,
         stored: cursors.Stored,
         batch: Batch,
         report: Synced,
         progress: Callable[[int], None],
-    ) -> str:
-        """Commits a batch of rows, and returns the log's new cursor."""
+    ) -> int:
+        """Commits a batch of rows, and returns how many good ones it had."""
         source = read_at.source
         # Only an origin that gives its rows again can give one that has been set aside.
         may_repeat = batch.kind in ("overlapping", "snapshot")
         bad = bad_rows.BadRows(source, self._file_for_bad_rows(), stored.skipped if may_repeat else ())
         allow_repeats = SourceOptions(self._workspace.settings, source).is_on("allow_repeats")
-        admission = Admission(session.duck, plan, source, batch, bad, allow_repeats)
-        staged = admission.read(partial(self._go_on, progress))
-
-        text = ""
+        admission = Admission(duck, plan, source, batch, bad, allow_repeats)
 
         def cursor(log: Log, has_events: bool) -> str:
-            nonlocal text
             skipped = bad.remembered() if may_repeat else stored.skipped
-            text = cursors.dump(source, cursors.Stored(batch.cursor, skipped, log.end if has_events else stored.end))
-            return text
+            end = log.end if has_events else stored.end
+            self.cursor = cursors.dump(source, cursors.Stored(batch.cursor, skipped, end))
+            return self.cursor
 
         def admit(log: Log) -> int:
             self._require_unchanged(read_at, log)
             return admission.admit(log, staged, partial(cursor, log))
 
-        report.events += self._logs.commit(source, admit)
+        with closing(admission):
+            staged = admission.read(partial(self._go_on, progress))
+            report.events += self._logs.commit(source, admit)
         report.warnings += batch.warnings
         if bad.count:
             report.bad_rows += bad.count
             report.bad_rows_file = str(self._bad_rows_file)
-        return text
+        return staged.rows
 
-    def _commit_load(self, plan: Plan, read_at: Log, load: Load, report: Synced) -> str:
-        """Commits a batch of files, and returns the log's new cursor."""
-
+    def _commit_load(self, plan: Plan, read_at: Log, load: Load, report: Synced) -> None:
         def cursor(log: Log) -> str:
             self._require_unchanged(read_at, log)
-            return cursors.dump(log.source, cursors.Stored(load.cursor))
+            self.cursor = cursors.dump(log.source, cursors.Stored(load.cursor))
+            return self.cursor
 
         ingested = load.ingest(self._logs, plan, self._skips_bad_rows, cursor)
         report.events += ingested.events
         report.warnings += ingested.warnings
         report.bad_rows += ingested.bad_rows
         report.bad_rows_file = ingested.bad_rows_file or report.bad_rows_file
-        return cursors.dump(read_at.source, cursors.Stored(load.cursor))
 
     def _require_unchanged(self, read_at: Log, log: Log) -> None:
         if log.cursor != read_at.cursor or log.source not in self._registry.current().plan.sources:
@@ -209,14 +219,6 @@ class Rounds:
 
     def _declared_in(self, plan: Plan) -> Source | None:
         return next((one for one in plan.sources if one.name == self._name and one.origin.is_synced), None)
-
-    def _open(self, source: Source, namespace: str) -> _Session:
-        with ExitStack() as cleanup:
-            duck = cleanup.enter_context(connect(self._workspace))
-            origin = origin_of(self._workspace, source, namespace)
-            cleanup.callback(origin.close)
-            self._session = _Session(origin, duck, cleanup.pop_all())
-        return self._session
 
     def _release_if_left(self) -> None:
         """Cleans up in an origin that the source has left. `apply` has done so, but this run may have come after it."""

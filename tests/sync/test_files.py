@@ -1,10 +1,12 @@
 import shutil
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from featurectl.sync.files import listing, origin
+from harness.services import succeeds, wait_until
 from tests.support.shared_storage import s3_server
 from tests.sync.projects import VERSIONS, minute
 from tests.sync.test_delta import FEED, write
@@ -145,7 +147,9 @@ def test_files_and_delta_tables_may_be_in_a_bucket(orders):
         orders.declare("files", "s3://lake/in/*/*.parquet", settings=settings)
         for amount in (1, 2):
             rows = pa.table({"at": [minute(amount)], "amount": [amount]})
-            pq.write_table(rows, f"lake/in/who=a/{amount}.parquet", filesystem=s3.files)
+            upload = partial(pq.write_table, rows, f"lake/in/who=a/{amount}.parquet", filesystem=s3.files)
+            # The server's first upload of any size can take longer than the client waits.
+            wait_until(partial(succeeds, upload, OSError), "the upload", 60)
             assert (orders.sync(), orders.sync()) == (1, 0)
         assert orders.online() == (2, 3)
         assert list(orders.store.loads("orders")[0].files) == ["s3://lake/in/who=a/1.parquet"]

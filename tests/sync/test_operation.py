@@ -5,16 +5,21 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import pytest
 
-from featurectl.operations import origins
+from featurectl.eventlog import compaction
+from featurectl.eventlog.reader import Range
+from featurectl.operations import following, origins
 from featurectl.platform.errors import FeaturectlError
 from featurectl.platform.settings import Settings
 from featurectl.platform.workspace import Workspace
+from featurectl.project import Project
 from featurectl.sync import origins as kinds
+from featurectl.sync.rounds import Flags
 from harness.server import command
 from harness.services import HOST, wait_until
 from tests.conftest import run
@@ -159,3 +164,27 @@ def test_follow_outlives_its_database_and_follows_apply(orders, tmp_path):
     finally:
         process.kill()
     assert err.read_text().count("error:") == 1
+
+
+def test_follow_tidies_the_log_and_gives_up_when_only_a_person_can_help(orders, monkeypatch):
+    for name in ("_POLL_SECONDS", "_MERGE_SECONDS", "_DELETE_SECONDS", "_PATIENCE_SECONDS"):
+        monkeypatch.setattr(following, name, 0.05)
+    monkeypatch.setattr(compaction, "AFTER_PUSH", compaction.THOROUGH)
+    change(orders, "sql", 1)
+    orders.declare("sql", "orders")
+    orders.sync()
+    change(orders, "sql", 2)
+    told = []
+    stop = threading.Event()
+    with closing(Project(orders.folder)) as project, ThreadPoolExecutor(1) as pool:
+        [source] = project.applied().plan.sources
+        ended = pool.submit(following.follow, project, [], Flags(), told.append, stop)
+        try:
+            wait_until(lambda: told and len(project.logs.open(source).files(Range())) == 1, "the merge")
+            wait_until(lambda: any(orders.folder.glob(".featurectl/warehouse/**/unused.json")), "the ledger")
+            change(orders, "sql", "much")
+            [error] = ended.result(60)
+        finally:
+            stop.set()
+    assert "'much' is not a float" in error.message
+    assert [(report.events, bool(report.error)) for report in told] == [(1, False), (0, True)]
