@@ -88,6 +88,12 @@ def test_a_file_with_no_times_takes_the_snapshots(applied, folder):
     assert totals(store, 10, 11) == [0, 1]
 
 
+def test_a_misnamed_time_column_is_not_taken_for_none(applied, folder):
+    store = applied(UNSTAMPED.replace("t: timestamp @time", "placed_at: timestamp @time"))
+    with pytest.raises(InputError, match="has no column `placed_at`, but has `place_at`"):
+        store.ingest("events", csv(folder, "table.csv", "r,k,x,place_at a,a,1,1970-01-01"), snapshot=True, time=at(10))
+
+
 def test_a_row_with_an_id_may_come_back(applied, folder):
     store = applied(UNSTAMPED.replace("k: string  x", "k: string @id  x"))
     for second, rows in ((10, "a=1"), (20, ""), (30, "a=1")):
