@@ -49,7 +49,8 @@ def versions_of(
     """
     reader = narrowed(reader, within)
     rows = _few_rows(duck, reader, wanted, within)
-    scanned = list(dict.fromkeys([*names, *ordering_columns(reader), *(arriving.columns if arriving else ())]))
+    ordering = [*reader.source.key, CHANGED, POSITION]
+    scanned = list(dict.fromkeys([*names, *ordering, *(arriving.columns if arriving else ())]))
     events = scan_versions(duck, reader, [*scanned, *wanted.columns], within)
     if events is None:
         return
@@ -58,11 +59,6 @@ def versions_of(
     key = f"CASE WHEN {may_count(reader, within)} THEN coalesce({KEY}, -1) ELSE -1 END AS {KEY}"
     for part in _parts(duck, reader, scanned, f"{events} LEFT JOIN {wanted.table} ON {wanted.condition}", key):
         yield _with_lifetimes(reader, part, names, arriving)
-
-
-def ordering_columns(reader: SourceReader) -> list[str]:
-    """Returns the columns that say which row a version is of, and where it stands among that row's."""
-    return [*reader.source.key, CHANGED, POSITION]
 
 
 def narrowed(reader: SourceReader, within: Range) -> SourceReader:

@@ -1,6 +1,11 @@
+from dataclasses import replace
+
+import pyarrow as pa
 import pytest
 
 from featurectl.compiler import times
+from featurectl.kernels.tiles import build_tiles
+from featurectl.offline import tiles
 from tests.conftest import at, event
 
 
@@ -22,3 +27,14 @@ def logged(applied, monkeypatch):
     """`applied`, with every lookup logged."""
     monkeypatch.setenv("FEATURECTL_LOG_SAMPLE_RATE", "1")
     return applied
+
+
+@pytest.fixture
+def build_wrongly(monkeypatch):
+    """Returns a function after which rows are made as if every `x` were -5. Their checksums are right."""
+
+    def build(layout, bucket, clock):
+        wrong = {"x": pa.repeat(-5.0, len(bucket.times))}
+        return build_tiles(layout, replace(bucket, columns=bucket.columns | wrong), clock)
+
+    return lambda: monkeypatch.setattr(tiles, "build_tiles", build)

@@ -9,7 +9,6 @@ import pytest
 
 from featurectl import InputError, NotFoundError
 from featurectl.compiler import times
-from harness.services import redis_client
 from tests.conftest import definitions, run, write_project
 from tests.monitoring.conftest import ago, causes
 from tests.support.scenarios import Scenario, as_records, as_spine
@@ -89,11 +88,9 @@ def test_a_changed_definition(store, folder):
     assert sorted(store.feature_log("s")["v__most"].to_pylist(), key=str) == [14.5, None, None]
 
 
-def test_a_row_that_was_altered_is_unexplained(store, redis_url):
-    redis = redis_client(redis_url)
-    (old, new) = (pa.array([x]).buffers()[1].to_pybytes() for x in (7.25, 7.5))
-    for key in redis.scan_iter(_type="string"):
-        redis.set(key, redis.get(key).replace(old, new))
+def test_a_row_that_was_built_wrongly_is_unexplained(store, build_wrongly):
+    build_wrongly()
+    store.push("events", [ago("a", 30, 1)])
     serve(store, "a", "b")
     assert causes(store.skew("s")) == {"v__total": {"unexplained": 1}, "v__most": {"unexplained": 1}}
 

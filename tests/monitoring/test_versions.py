@@ -1,15 +1,12 @@
 """Each cause of skew is named for rows that change."""
 
 import time
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from featurectl.compiler import times
-from featurectl.kernels.tiles import build_tiles
-from featurectl.offline import tiles
 from tests.conftest import at
 from tests.monitoring.conftest import causes, now
 from tests.monitoring.test_skew import serve
@@ -90,12 +87,8 @@ def test_a_delete_from_a_clock_that_is_fast(store):
     assert causes(store.skew("s")) == of_both({"ahead_of_clock": 1})
 
 
-def test_a_wrong_value_that_no_change_accounts_for_is_unexplained(store, monkeypatch):
-    def build_wrongly(layout, bucket, clock):
-        wrong = {"x": pa.repeat(-5.0, len(bucket.times))}
-        return build_tiles(layout, replace(bucket, columns=bucket.columns | wrong), clock)
-
-    monkeypatch.setattr(tiles, "build_tiles", build_wrongly)
+def test_a_wrong_value_that_no_change_accounts_for_is_unexplained(store, build_wrongly):
+    build_wrongly()
     store.push("events", [CHANGES["update"](0)])
     serve(store, "a", "b")
     assert causes(store.skew("s")) == of_both({"unexplained": 1})

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from featurectl.compiler.layout import layout_of
+from featurectl.compiler.layout import EVENTS, layout_of
 from featurectl.compiler.types import INT_MAX
 from featurectl.eventlog.gate import validate
 from featurectl.kernels.columns import from_slots, whole
@@ -87,6 +87,10 @@ def test_rows_in_spans(folder):
     packed = rows.pack(so_far.tiles())
     at_once = rows.pack(build_tiles(layout, cut.bucket(0, None), newest))
     assert list(map(len, packed)) == list(map(len, at_once))
+    tiles = so_far.tiles()
+    for series, firsts, counts in zip(layout.series, tiles.first, tiles.count, strict=True):
+        its_tiles = tiles.slots[firsts[0] :][: counts.sum() * series.width].reshape(-1, series.width)
+        assert np.array_equal(its_tiles[:, series.revision_slot], its_tiles[:, EVENTS])
     for time in (newest + 1, newest + oracle.micros("10s"), newest + oracle.micros("1d")):
         arrays = TileReader(layout, cut.features).read(rows.unpack(packed), np.arange(len(KEYS)), time)
         cut.check(arrays, [(key, time) for key in range(len(KEYS))])
