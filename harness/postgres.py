@@ -51,6 +51,6 @@ def database(server_url, options=""):
     try:
         yield f"{server_url.rpartition('/')[0]}/{name}"
     finally:
-        in_use = "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE database = %s"
-        execute(server_url, in_use, [name])
+        in_use = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = %s AND active"
+        wait_until(lambda: not execute(server_url, in_use, [name]), "the slots to be free")
         execute(server_url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")

@@ -84,20 +84,25 @@ class Changes:
                 yield from self._deletes_of_all(self._transactions[0].committed)
             chunk = _Chunk()
             for transaction in self._transactions:
+                follows_delete = False
                 for change in transaction.drain():
                     if len(chunk.versions) >= CHUNK_ROWS or chunk.size >= CHUNK_BYTES:
                         yield from self._rows(chunk)
                         self._earlier.spill()
                         chunk = _Chunk()
-                    self._add(chunk, change, transaction.committed)
+                    self._add(chunk, change, transaction.committed, follows_delete)
+                    follows_delete = change.kind == DELETE
             yield from self._rows(chunk)
 
-    def _add(self, chunk: _Chunk, change: Change, committed: int) -> None:
+    def _add(self, chunk: _Chunk, change: Change, committed: int, follows_delete: bool) -> None:
         chunk.size += change.size
         if change.old_key:
             nulls = [None] * (len(change.row) - len(change.old_key))
             chunk.versions.append(_Version(change.old_key + nulls, committed, is_delete=True))
-        chunk.versions.append(_Version(change.row, committed, change.kind == DELETE, bool(change.old_key)))
+        # An update that moves a row to another partition comes as a delete and an insert.
+        may_have_moved = follows_delete and change.kind == INSERT and len(self._table.family) > 1
+        is_rekeyed = bool(change.old_key) or may_have_moved
+        chunk.versions.append(_Version(change.row, committed, change.kind == DELETE, is_rekeyed))
         if self._has_gaps or not self._table.has_unique_key:
             self._follow_row(chunk, change)
 

@@ -24,7 +24,7 @@ def lag_of(connection: Connection, source: str, name: str, place: Place | None) 
     sync = f"`featurectl sync {source}`"
     if slot is None or slot.is_lost:
         if place:
-            lag.problems.append(f"it has lost its replication slot, so changes are missing: {sync} takes a snapshot")
+            lag.problems.append(f"`{source}` has lost its replication slot, so changes are missing: run {sync}")
         return lag
     now = server.now(connection)
     lag.unit = "byte"
@@ -40,10 +40,10 @@ def lag_of(connection: Connection, source: str, name: str, place: Place | None) 
     risk = "the server's disk is full" if limit is None else f"the server gives it up at {_size(limit)}"
     if slot.reader is None and (is_late or is_large):
         remedy = f"run `featurectl sync {source} --follow`, or remove the source and apply"
-        lag.problems.append(f"{lag.note}. That grows until {risk}: {remedy}")
+        lag.problems.append(f"source `{source}`: {lag.note}. That grows until {risk}: {remedy}")
     elif is_large:
         remedy = "if the lag is small, end the database's oldest open transaction; if not, see why sync is slow"
-        lag.problems.append(f"{holds}. That may grow until {risk}: {remedy}")
+        lag.problems.append(f"source `{source}`: {holds}. That may grow until {risk}: {remedy}")
     return lag
 
 

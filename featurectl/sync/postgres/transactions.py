@@ -15,8 +15,9 @@ from featurectl.sync.postgres.pgoutput import DELETE, INSERT, UNCHANGED, UPDATE,
 from featurectl.sync.postgres.place import Place
 from featurectl.sync.postgres.stream import EPOCH, Stream
 from featurectl.sync.postgres.table import Table
-from featurectl.sync.postgres.values import CHUNK_BYTES, CHUNK_ROWS
+from featurectl.sync.postgres.values import CHUNK_BYTES
 
+_MOST_IN_MEMORY = 5_000
 _BEGIN, _COMMIT, _RELATION, _TRUNCATE = b"BCRT"
 _BEGIN_FIELDS = struct.Struct("!xQq")
 _COMMIT_FIELDS = struct.Struct("!xxQQ")
@@ -50,9 +51,9 @@ class Transaction:
         self.count += 1
         self.size += change.size
         self.leaves_values_out |= UNCHANGED in change.row
-        if len(self._changes) >= CHUNK_ROWS or self.size - self._filed_size >= CHUNK_BYTES:
+        if len(self._changes) >= _MOST_IN_MEMORY or self.size - self._filed_size >= CHUNK_BYTES:
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 - `discard` closes it
-            pickle.dump(self._changes, self._file)
+            pickle.dump(list(map(tuple, self._changes)), self._file)  # Plain tuples are several times as quick.
             self._filed_size = self.size
             self._changes = []
 
@@ -62,7 +63,7 @@ class Transaction:
             end = self._file.tell()
             self._file.seek(0)
             while self._file.tell() < end:
-                yield from pickle.load(self._file)
+                yield from map(Change._make, pickle.load(self._file))
         yield from self._changes
         self.discard()
 

@@ -51,8 +51,9 @@ TYPED = [
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for module in (changes, snapshot, transactions):
+    for module in (changes, snapshot):
         monkeypatch.setattr(module, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(transactions, "_MOST_IN_MEMORY", 3)
     monkeypatch.setattr(batches, "_MOST_CHANGES", 6)
 
 
@@ -222,6 +223,19 @@ def test_a_partitioned_table(shop, published):
         shop.sql(statements)
         shop.sync()
         assert shop.rows() == dict(shop.sql("SELECT id, amount FROM orders")), statements
+
+
+def test_a_row_that_moves_to_another_partition_never_counts_twice(shop):
+    shop.sql("""
+        CREATE TABLE orders (id int PRIMARY KEY, placed date DEFAULT '2024-01-01') PARTITION BY LIST (id);
+        CREATE TABLE one PARTITION OF orders FOR VALUES IN (1); CREATE TABLE others PARTITION OF orders DEFAULT;
+        INSERT INTO orders VALUES (1)
+    """)
+    shop.declare("id: int @key  placed: timestamp @time @changed")
+    shop.sync()
+    shop.sql("UPDATE orders SET id = 2")
+    shop.sync()
+    assert shop.versions("id", DELETED) == [(1, False), (1, True), (2, False)]
 
 
 def test_a_key_that_nothing_keeps_unique_is_checked(shop):
