@@ -9,7 +9,7 @@ their cost follows the entities that they touch.
 import secrets
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from typing import NamedTuple
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
 from featurectl.compiler.plan import Plan, View
+from featurectl.compiler.types import INT_MIN
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.reader import Correction, SourceReader
@@ -122,10 +123,13 @@ class _History:
 
     def changes_since(self, generation: Generation) -> Changes | None:
         """Returns what the generation has yet to see, or None if that cannot be told."""
+        # Any log has grown from an empty one, but a killed writer may have left rows with events that are gone.
+        if not generation.mark and self.log.corrected_at != INT_MIN:
+            return None
         place = (generation.mark, generation.position)
         if place not in self._changes:
             new = self.log.new_since(*place, self._corrections)
-            removed = [] if self.log.grew_from(generation.mark) else [one.removed for one in self._corrections]
+            removed = [correction.removed for correction in self._corrections]
             self._changes[place] = Changes(self._duck, self.log, self._views, new, removed) if new else None
         return self._changes[place]
 
@@ -334,19 +338,14 @@ class Materializer:
 
         coverage = Coverage(self._generations, layout_of(view), generation.id, is_held=generation.until is not None)
         batches = Remaker(duck, log, view, coverage).rows(stale)
-        keys: list[bytes] = []
-        rows: list[bytes] = []
-        first_batches = []
-        size = 0
-        for batch in batches:
-            first_batches.append(batch)
-            keys += batch.keys
-            rows += batch.rows
-            size += sum(map(len, batch.rows))
-            if len(keys) > _IN_PLACE_ROWS or size > _IN_PLACE_BYTES:
-                rest = chain(first_batches, batches)
-                return self._write_in_steps(steps_head, generation, coverage, rest) if steps_head else None
-        return _CaughtUp(coverage.writes(keys, rows), len(keys), head)
+        first_batches, is_all = _one_write_of(batches)
+        if is_all:
+            keys = [key for batch in first_batches for key in batch.keys]
+            rows = [row for batch in first_batches for row in batch.rows]
+            return _CaughtUp(coverage.writes(keys, rows), len(keys), head)
+        if steps_head is None:
+            return None
+        return self._write_in_steps(steps_head, generation, coverage, chain(first_batches, batches))
 
     def _write_in_steps(
         self, head: Head, generation: Generation, coverage: Coverage, batches: Iterable[Batch]
@@ -364,6 +363,20 @@ class Materializer:
             head = replace(in_each_store, others=(in_each_store,) * len(head.others))
             written += len(keys)
         return _CaughtUp(_NO_ROWS, written, head)
+
+
+def _one_write_of(batches: Iterator[Batch]) -> tuple[list[Batch], bool]:
+    """Takes batches until they are too many for one atomic write. Returns them, and whether it ran out first."""
+    taken = []
+    rows = 0
+    size = 0
+    for batch in batches:
+        taken.append(batch)
+        rows += len(batch.rows)
+        size += sum(map(len, batch.rows))
+        if rows > _IN_PLACE_ROWS or size > _IN_PLACE_BYTES:
+            return taken, False
+    return taken, True
 
 
 def floors_after(head: Head, generation: Generation | None) -> dict[str, int]:
