@@ -120,6 +120,20 @@ def test_where_the_feed_is_missing_the_table_is_compared_whole(orders, table, mo
     assert synced()[:2] == (7, (1, 32))
 
 
+def test_the_feed_may_be_turned_on_between_syncs_and_a_repeated_key_be_cleaned_up(orders, table):
+    write(table, {1: 1})
+    orders.declare("delta", table.name, VERSIONS)
+    orders.sync()
+    write(table, {2: 2})
+    write(table, {3: 4})
+    DeltaTable(table).alter.set_table_properties(FEED)
+    assert (orders.sync(), orders.online()) == (2, (3, 7))
+    write(table, {1: 8})
+    write(table, {1: 1}, mode="overwrite")
+    orders.sync()
+    assert orders.online() == (1, 1)
+
+
 def test_a_bad_version_has_a_way_past_it(orders, table):
     write(table, {1: 1}, configuration=FEED)
     orders.declare("delta", table.name, VERSIONS.replace("float", "int"))

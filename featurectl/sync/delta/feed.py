@@ -1,7 +1,8 @@
 """Reads a Delta table's change feed as the versions of its rows.
 
 The feed gives, for each commit and in no order, the rows that it took out and those that it put in. A row that was put
-in is a new version, unless an equal one was taken out, as an overwrite does. A key that was only taken out is deleted.
+in is a new version, unless it equals the only one of its key that was taken out, as after an overwrite. A key that was
+only taken out is deleted.
 """
 
 import pyarrow as pa
@@ -49,7 +50,8 @@ def changes(duck: Duck, table: Table, source: Source, first: int, last: int) -> 
         FROM {listed}
         WINDOW of_row AS (PARTITION BY version, {key}), equal AS (PARTITION BY version, {", ".join(names.values())})
         QUALIFY CASE
-            WHEN is_in THEN n IN (FROM {bad}) OR NOT bool_or(NOT is_in AND n NOT IN (FROM {bad})) OVER equal
+            WHEN is_in THEN n IN (FROM {bad}) OR count_if(NOT is_in) OVER of_row > 1
+                OR NOT bool_or(NOT is_in AND n NOT IN (FROM {bad})) OVER equal
             ELSE {has_key} AND NOT bool_or(is_in) OVER of_row AND n = min(n) OVER of_row
         END
         ORDER BY version, is_in, {stamp}, n

@@ -25,7 +25,7 @@ from featurectl.sync.options import SourceOptions
 from featurectl.sync.origin import Batch, Cursor, Lag, Rows, SyncedOrigin
 
 _MOST_VERSIONS = 100
-_FEED_HAS_GONE = re.compile(r"not enabled|not available|not found", re.IGNORECASE)
+_FEED_HAS_GONE = re.compile(r"not enabled|not have change data|not available|not found", re.IGNORECASE)
 _ENABLE_FEED = "set the table's property `delta.enableChangeDataFeed` to true"
 
 
@@ -153,5 +153,5 @@ def _failures() -> Iterator[None]:
     try:
         yield
     except (DeltaError, pa.ArrowException, OSError) as error:
-        hint = "check that its files are intact, and that this user may read them"
+        hint = "check that this user may read its files. If those of older versions are gone, pass `--from-start`"
         raise StoreError(f"the Delta table cannot be read: {first_line(error)}", hint) from None
