@@ -23,7 +23,7 @@ from featurectl.formats.spelling.conventions import Settled
 from featurectl.kernels.columns import TIME, whole
 from featurectl.platform.errors import InputError, suggest_renaming
 
-_NO_TIMES = "; if the file has no times, give one with `--time`"
+NO_TIMES = "; if the file has no times, give one with `--time`"
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class FileEvents:
         time = self._source.time
         is_lacking = bool(self.reader.header) and time not in self.reader.header
         if is_lacking and any(problem.column == time and problem.value is None for problem in problems.values()):
-            raise self.refusal_for(time, _NO_TIMES)
+            raise self.refusal_for(time, NO_TIMES)
 
     def _spare(self, batch: Batch, typed: Mapping[str, pa.Array], problems: dict[int, Problem]) -> None:
         """Notes the keys of a snapshot's bad rows. It refuses one whose key cannot be read, as that may be any row."""
@@ -266,7 +266,7 @@ class FileEvents:
         self.reader.part(self._required)  # A workbook's sheet is chosen by all the columns.
         first = self._source.key[0] if self._source.deleted else time  # Deletes may come without their times.
         required = [first] if first in self._required else []
-        for batch in self.reader.batches(self._wanted, required, {time: _NO_TIMES}):
+        for batch in self.reader.batches(self._wanted, required, {time: NO_TIMES}):
             lacking = self.lacking()
             if lacking:
                 try:

@@ -35,8 +35,16 @@ class _Follower(threading.Thread):
         self.error: FeaturectlError | None = None
         self.failing_since = 0.0
         self.has_new_files = False
+        self.crash: BaseException | None = None
+        """What has ended the thread, such as a closed pipe in `tell`."""
 
     def run(self) -> None:
+        try:
+            self._follow()
+        except BaseException as error:
+            self.crash = error
+
+    def _follow(self) -> None:
         pause = _POLL_SECONDS
         is_first = True
         with closing(self._sync):
@@ -101,6 +109,9 @@ def follow(
             if time.monotonic() - deleted_at > _DELETE_SECONDS:
                 _delete_files(project, wanted)
                 deleted_at = time.monotonic()
+            for follower in followers.values():
+                if follower.crash:
+                    raise follower.crash
             stop.wait(0.2)
     finally:
         for follower in followers.values():

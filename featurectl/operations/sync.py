@@ -10,6 +10,7 @@ from featurectl.operations import materialize
 from featurectl.operations.origins import failure_note, named_failures
 from featurectl.platform.errors import FeaturectlError, InputError, StoreError
 from featurectl.project import Project
+from featurectl.sync.options import misnamed_options
 from featurectl.sync.rounds import Flags, Rounds, Synced
 
 
@@ -53,6 +54,8 @@ class SourceSync:
         self._rounds = Rounds(project.workspace, project.registry, project.logs, name, flags, stop)
         self._online_at: str | None = None
         """The cursor that the rows are known to have reached. Another run may have died before it put them online."""
+        self._version = 0
+        """The version of the plan in the last round. A later one may have views that have no rows yet."""
 
     def round(self, report: Synced, progress: Callable[[str, int], None]) -> None:
         """Commits what is new and puts it online. If that fails, the report says how far it got and why."""
@@ -68,6 +71,7 @@ class SourceSync:
             with named_failures(workspace, self._name):
                 try:
                     count(0)
+                    self._follow_plan(report)
                     self._rounds.run(report, count)
                 except FeaturectlError:
                     with suppress(FeaturectlError):  # The batches before the one that failed are in the log.
@@ -88,10 +92,17 @@ class SourceSync:
     def wait(self, seconds: float) -> bool:
         """Waits for a change for at most that long, and returns whether a round is called for."""
         with named_failures(self._project.workspace, self._name):
-            return self._rounds.wait(seconds)
+            return self._rounds.wait(seconds) or self._project.registry.recent().version != self._version
 
     def close(self) -> None:
         self._rounds.close()
+
+    def _follow_plan(self, report: Synced) -> None:
+        applied = self._project.registry.recent()
+        if applied.version != self._version:
+            self._version = applied.version
+            self._online_at = None
+            report.warnings += misnamed_options(self._project.workspace.settings, applied.plan, self._name)
 
     def _put_online(self, report: Synced) -> None:
         """Brings the source's rows up to its log. Unlike a push, it leaves held rows held, as it runs unattended."""

@@ -2,12 +2,21 @@
 
 from collections.abc import Collection
 
-from featurectl.compiler.plan import Source
+from featurectl.compiler.plan import Plan, Source
 from featurectl.compiler.times import parse_duration
 from featurectl.platform.errors import InputError, shown, suggest
 from featurectl.platform.settings import Settings
 
 _BUCKET_PREFIX = "s3."
+
+
+def misnamed_options(settings: Settings, plan: Plan, source: str) -> list[str]:
+    """Returns a warning of each table that names no source, if this source has none and so may have been meant."""
+    tables = {name.partition(".")[0] for name in settings.sync_options}
+    if source in tables:
+        return []
+    strays = sorted(tables - {one.name for one in plan.sources})
+    return [f"[sync_options.{name}] names no applied source, so `{source}` is read without it" for name in strays]
 
 
 class SourceOptions:

@@ -108,6 +108,8 @@ class SyncedOrigin(ABC):
         self.source = source
         self.namespace = namespace
         """Tells this project from any other that reads the same origin."""
+        self.is_from_start = False
+        """Whether the cursor of this `read` is None because the user has asked for `--from-start`."""
 
     @abstractmethod
     def read(self, duck: "Duck", log: "Log", cursor: Cursor | None) -> Batch | Load | None:

@@ -135,6 +135,7 @@ class Rounds:
         if session.reached not in (None, log.cursor):
             raise _Abandoned
         stored = cursors.Stored() if self._is_from_start else cursors.load(source, log.cursor)
+        session.origin.is_from_start = self._is_from_start
         try:
             batch = session.origin.read(duck, log, stored.cursor)
         except ConflictError:

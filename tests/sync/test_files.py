@@ -85,6 +85,15 @@ def test_a_file_that_grows_or_moves_gives_each_row_once(orders, put):
     assert (orders.sync(), orders.sync(from_start=True), orders.online()) == (0, 0, (5, 16))
 
 
+def test_a_file_may_gain_a_row_like_its_last_even_under_from_start(orders, put):
+    put("log.csv", csv(1))
+    orders.declare("files", "in")
+    orders.sync()
+    for count, from_start in ((2, False), (3, True)):
+        put("log.csv", lines(1), "a")
+        assert (orders.sync(from_start=from_start), orders.online()) == (1, (count, count))
+
+
 @pytest.mark.parametrize(("first", "then"), [(csv(1, 2), csv(1, 32)), (csv(1, 32)[:-2], csv(1, 32))])
 def test_a_rewritten_file_is_refused_until_its_load_is_reverted(orders, put, first, then):
     put("a.csv", first)
@@ -93,6 +102,7 @@ def test_a_rewritten_file_is_refused_until_its_load_is_reverted(orders, put, fir
     orders.sync()
     put("a.csv", then)
     assert "`featurectl revert orders 1`, and then `featurectl sync orders --from-start`" in orders.refusal()
+    assert "has been rewritten" in orders.refusal(from_start=True)
     orders.store.revert("orders", 1)
     assert (orders.sync(from_start=True), orders.online()) == (3, (3, 37))
 
@@ -107,6 +117,8 @@ def test_a_reverted_load_stays_out(orders, put):
     assert orders.sync() == 0
     put("c.csv", csv(1))
     assert (orders.sync(), orders.online()[0], "left out" in orders.report.warnings[0]) == (0, 0, True)
+    orders.declare("files", "in/*.csv")
+    assert (orders.sync(), orders.sync(from_start=True)) == (0, 1)
 
 
 def test_a_dump_of_versions_may_be_rewritten(orders, put):
@@ -131,6 +143,15 @@ def test_how_files_are_spelled_is_an_option(orders, put):
     assert "under [sync_options.orders]" in orders.refusal()
     orders.configure('[sync_options.orders]\ndate_order = "dmy"\ntimezone = "Europe/Berlin"\nnull = ["-"]')
     assert (orders.sync(), orders.past(minute(1))) == (2, (1, 1.5))
+
+
+def test_slips_in_the_folder_and_the_options_are_named(orders, put):
+    readme = put("README.md", "About\n")
+    orders.declare("files", "in", settings='sync_options.order.timezone = "Europe/Berlin"')
+    assert "narrow the source's pattern" in orders.refusal()
+    readme.unlink()
+    orders.sync()
+    assert "[sync_options.order] names no applied source" in orders.report.warnings[0]
 
 
 def test_the_files_of_a_table_are_refused(orders, put):

@@ -166,6 +166,30 @@ def test_follow_outlives_its_database_and_follows_apply(orders, tmp_path):
     assert err.read_text().count("error:") == 1
 
 
+def test_follow_puts_a_new_view_online_and_ends_when_it_cannot_tell(orders, monkeypatch):
+    def tell(report):
+        if report.events > 1:
+            raise BrokenPipeError
+
+    def has_view():
+        return [view.state for view in orders.store.status().views] == ["current", "current"]
+
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0.05)
+    change(orders, "sql", 1)
+    orders.declare("sql", "orders")
+    stop = threading.Event()
+    with closing(Project(orders.folder)) as project, ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(following.follow, project, [], Flags(), tell, stop)
+        try:
+            wait_until(lambda: orders.online() == (1, 1), "the first round")
+            orders.declare("sql", "orders", more="view w from orders by buyer { most = max(amount) }")
+            wait_until(has_view, "the new view")
+            orders.sql(INSERT, ("a", 2, text(1)), ("a", 4, text(2)))
+            assert isinstance(ended.exception(60), BrokenPipeError)
+        finally:
+            stop.set()
+
+
 def test_follow_tidies_the_log_and_gives_up_when_only_a_person_can_help(orders, monkeypatch):
     for name in ("_POLL_SECONDS", "_MERGE_SECONDS", "_DELETE_SECONDS", "_PATIENCE_SECONDS"):
         monkeypatch.setattr(following, name, 0.05)

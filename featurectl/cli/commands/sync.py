@@ -67,6 +67,7 @@ def _sync_once(names: Sequence[str], flags: "Flags", as_json: bool) -> bool:
 def _follow(names: Sequence[str], flags: "Flags", as_json: bool, stop: threading.Event) -> bool:
     """Follows until it is stopped, and returns whether every source was going then."""
     from featurectl.operations.following import follow
+    from featurectl.operations.sync import chosen
 
     printing = threading.Lock()
 
@@ -76,7 +77,10 @@ def _follow(names: Sequence[str], flags: "Flags", as_json: bool, stop: threading
                 print(json.dumps(asdict(report)), flush=True)
             _print_report(report, as_json)
 
-    errors = follow(open_project(), names, flags, tell, stop)
+    project = open_project()
+    if not chosen(project.applied().plan, names):
+        note(f"{_NO_SOURCES} Waiting for `featurectl apply`.")
+    errors = follow(project, names, flags, tell, stop)
     if not stop.is_set():
         note("error: every source is stopped by an error above, so there is nothing left to follow")
     return not errors

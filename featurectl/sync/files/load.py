@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from featurectl.compiler.plan import Plan
 from featurectl.eventlog.catalog import Logs
-from featurectl.eventlog.file_events import FileEvents, FileOptions
+from featurectl.eventlog.file_events import NO_TIMES, FileEvents, FileOptions
 from featurectl.eventlog.ingests import Ingested, ingest_events
 from featurectl.eventlog.log import Log
 from featurectl.formats.readers import open_file
@@ -36,6 +36,7 @@ from featurectl.sync.origin import Cursor, Load
 from featurectl.sync.places import Stat
 
 _FLAG = re.compile("|".join(["--null", "--allow-repeats", *(flag(option.name) for option in fields(Style))]))
+_NOT_EVENTS = "; if the file is not meant to be read, move it away or narrow the source's pattern"
 _MOST_DIGESTS = 100
 
 
@@ -79,14 +80,19 @@ class FilesLoad(Load):
         source = self.log.source
         self.options = replace(self.options, skip_bad_rows=skip_bad_rows)
         self.cursor = {"files": self.known}
+        had_files = bool(self.known or self.displaced)
         try:
             data_sets = self._data_sets(plan)
+            # A file's own rows may be equal, so those that it has gained are no copy of its earlier ones.
+            if all(isinstance(events, Tail) for parts in data_sets for events in parts):
+                self.options = replace(self.options, allow_repeats=True)
             ingested = Ingested(source.name)
             if data_sets or cursor(self.log) != self.log.cursor:
                 ingested = ingest_events(self.workspace, logs, source, data_sets, self.options, lambda *_: None, cursor)
         except InputError as error:
-            raise InputError(error.message, error.hint + self._about_flags(str(error))) from None
-        if not self.is_from_start:
+            hint = error.hint.replace(NO_TIMES, _NOT_EVENTS)
+            raise InputError(error.message, hint + self._about_flags(str(error))) from None
+        if had_files and not self.is_from_start:
             self.warnings += [f"{path} was already ingested, and is skipped" for path in ingested.already_ingested]
         ingested.warnings = [*self.warnings, *(text + self._about_flags(text) for text in ingested.warnings)]
         return ingested
@@ -111,7 +117,7 @@ class FilesLoad(Load):
             self.known[arrival.name] = Known(*arrival.stat, _content(arrival.input.file), digests)
 
         lives_on = {known.content for name, known in self.known.items() if name not in self.displaced}
-        taken_back = self._taken_back()
+        gone = taken_back(self.log)
         readers = []
         for arrival in new:
             earlier = self.displaced.get(arrival.name)
@@ -120,7 +126,7 @@ class FilesLoad(Load):
             reader = self._open(arrival.input)
             digests = [FileEvents(reader, plan, self.log.source, self.options).digest(self.log)] if reader else []
             self.known[arrival.name] = Known(*arrival.stat, _content(arrival.input.file), digests)
-            if reader and (digests[0] not in taken_back or self._comes_back(arrival)):
+            if reader and (digests[0] not in gone or self._comes_back(arrival)):
                 readers.append(reader)
         # The files of one format are parts of one table, and so have one decimal mark and one order of dates.
         for _, parts in groupby(readers, lambda reader: (reader.format, reader.path.suffix)):
@@ -162,13 +168,6 @@ class FilesLoad(Load):
             "If its rows are other events, give it a new name",
         )
 
-    def _taken_back(self) -> set[str]:
-        """Returns the digests of the files whose events a correction has removed."""
-        loads = self.log.loads
-        return {
-            digest for load in loads.by_id.values() for file in load.files for digest in file.digests
-        } - loads.digests
-
     def _comes_back(self, arrival: Arrival) -> bool:
         """Returns whether a file that has been taken back is read again, and warns either way."""
         command = f"`featurectl sync {self.log.source.name} --from-start`"
@@ -187,6 +186,12 @@ class FilesLoad(Load):
         option = found[0].removeprefix("--").replace("-", "_")
         table = f"[sync_options.{self.log.source.name}]"
         return f". For `sync`, write such a flag in featurectl.toml, as `{option} = ...` under {table}"
+
+
+def taken_back(log: Log) -> set[str]:
+    """Returns the digests of the files whose events a correction has removed."""
+    loads = log.loads
+    return {digest for load in loads.by_id.values() for file in load.files for digest in file.digests} - loads.digests
 
 
 def _partitions(name: str) -> list[str]:

@@ -16,8 +16,9 @@ from featurectl.formats.readers.inputs import folder_inputs
 from featurectl.formats.readers.style import Style
 from featurectl.platform.errors import InputError
 from featurectl.platform.workspace import Workspace
+from featurectl.sync import cursors
 from featurectl.sync.files.listing import Folder
-from featurectl.sync.files.load import Arrival, FilesLoad, Known
+from featurectl.sync.files.load import Arrival, FilesLoad, Known, taken_back
 from featurectl.sync.options import SourceOptions
 from featurectl.sync.origin import Cursor, Lag, Load, SyncedOrigin
 from featurectl.sync.places import Stat
@@ -35,14 +36,15 @@ class FilesOrigin(SyncedOrigin):
     def __init__(self, workspace: Workspace, source: Source, namespace: str) -> None:
         super().__init__(workspace, source, namespace)
         self._options = _file_options(SourceOptions(workspace.settings, source))
-        self._is_from_start = False
+        self._goes_on_from_start = False
+        """Whether `--from-start` has more files to read than its last load took."""
         self._next_read = 0.0
 
     def read(self, duck: Duck, log: Log, cursor: Cursor | None) -> Load | None:
         scratch = duck.scratch / "files"
         shutil.rmtree(scratch, ignore_errors=True)
         folder = Folder(self.workspace, self.source)
-        known = _known(cursor)
+        known = _standing(log) if self.is_from_start else _known(cursor)
         started = time.monotonic()
         listed = folder.files()
         self._next_read = time.monotonic() + _REST * (time.monotonic() - started)
@@ -60,9 +62,9 @@ class FilesOrigin(SyncedOrigin):
         # A file that has gone may have a new name among those that are left for later.
         if len(arrivals) == len(unread):
             known = {name: one for name, one in known.items() if name in listed}
-        is_from_start = self._is_from_start or cursor is None
+        is_from_start = self.is_from_start or self._goes_on_from_start
         is_last = len(taken) == len(unread) or not arrivals
-        self._is_from_start = is_from_start and not is_last
+        self._goes_on_from_start = is_from_start and not is_last
         return FilesLoad(
             self.workspace, log, self._options, arrivals, known, displaced, is_from_start, is_last, warnings
         )
@@ -79,6 +81,16 @@ class FilesOrigin(SyncedOrigin):
 
 def _known(cursor: Cursor | None) -> dict[str, Known]:
     return {name: Known(*values) for name, values in cursor["files"].items()} if cursor else {}
+
+
+def _standing(log: Log) -> dict[str, Known]:
+    """Returns the known files that no correction has taken back.
+
+    They stay known under `--from-start`, or else one that has grown or been rewritten would count twice.
+    """
+    gone = taken_back(log)
+    known = _known(cursors.load(log.source, log.cursor).cursor)
+    return {name: one for name, one in known.items() if gone.isdisjoint(one.digests)}
 
 
 def _unread(listed: Mapping[str, Stat], known: Mapping[str, Known]) -> dict[str, Stat]:
