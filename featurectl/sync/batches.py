@@ -71,7 +71,7 @@ class Admission:
         if staged.rows and kind in ("overlapping", "snapshot"):
             staged = self._without_removed(log, staged)
         if staged.rows and self.source.id and kind != "snapshot":
-            staged = self._without_conflicts(log, staged)
+            staged = self._without_duplicates(log, staged)
         text = cursor(staged.rows > 0 or kind == "snapshot")
         if text == log.cursor and not staged.rows and kind != "snapshot":
             return 0
@@ -149,18 +149,20 @@ class Admission:
         others = self._events_of(f"(FROM {given} WHERE NOT ({was_removed}))")
         return self._staged(others, "not-removed")
 
-    def _without_conflicts(self, log: Log, staged: Staged) -> Staged:
-        """Returns the staged events but for those that differ from their twins, which are bad rows."""
-        problems = dict(drop_from_staged(self.duck, log, [staged]).conflicts)
-        if not problems:
-            return staged
+    def _without_duplicates(self, log: Log, staged: Staged) -> Staged:
+        """Returns the staged events that have no earlier twin. One that differs from its twin is a bad row.
+
+        The gate would drop them too, but would commit each time that the origin gives them again.
+        """
         given = scan_staged(self.duck, [staged])
-        numbers = self.duck.table("conflicting", {NUMBER: list(problems)})
-        parts = self._events_of(f"(FROM {given} SEMI JOIN {numbers} USING ({NUMBER}))")
-        records = (values for events in parts for values in self._records(events))
-        self.bad_rows.meet(zip(records, problems.values(), strict=True), _DECLARE_KEY)
-        others = self._events_of(f"(FROM {given} ANTI JOIN {numbers} USING ({NUMBER}))")
-        return self._staged(others, "agreeing")
+        firsts = drop_from_staged(self.duck, log, [staged])
+        problems = dict(firsts.conflicts)
+        if problems:
+            numbers = self.duck.table("conflicting", {NUMBER: list(problems)})
+            parts = self._events_of(f"(FROM {given} SEMI JOIN {numbers} USING ({NUMBER}))")
+            records = (values for events in parts for values in self._records(events))
+            self.bad_rows.meet(zip(records, problems.values(), strict=True), _DECLARE_KEY)
+        return staged if firsts.events == given else self._staged(self._events_of(firsts.events), "firsts")
 
     def _staged(self, events: Iterator[pa.Table], step: str) -> Staged:
         path = self.duck.scratch / f"{step}.parquet"

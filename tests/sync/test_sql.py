@@ -1,7 +1,9 @@
 import json
 import random
+import time
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from featurectl.sync.sql import origin
@@ -16,6 +18,10 @@ PUT = "INSERT OR REPLACE INTO orders VALUES (?, ?, ?, ?, ?)"
 
 def text(number):
     return minute(number).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def age_of(number):
+    return pytest.approx(time.time() - minute(number).timestamp(), abs=30)
 
 
 @pytest.fixture
@@ -43,7 +49,7 @@ def test_each_row_counts_once_however_late_it_comes(events):
 
     events.sql(INSERT, ("a", None, text(1000)), ("a", 4, text(990)), ("a", 8, text(1002)))
     lag = events.lag()
-    assert (lag.behind, lag.seconds, events.sync(), events.online()) == (1, 120, 3, (6, 14))
+    assert (lag.behind, lag.seconds, events.sync(), events.online()) == (1, age_of(1002), 3, (6, 14))
     events.sql(INSERT, ("a", 1, text(0)), ("a", 16, text(-100_000)))
     assert (events.sync(), events.online(), events.lag().behind) == (2, (8, 31), 0)
 
@@ -56,9 +62,9 @@ def test_each_row_counts_once_however_late_it_comes(events):
 def test_sqlite_times_in_any_spelling_share_one_cursor(events):
     spelled = ["2024-03-02T00:00:00Z", "2024-03-01 12:00:01-12:00", "2024-03-02 14:00:02.123456+14:00", 1709337603]
     spelled += [1709337604.5, "1709337605", "2024-03-02 02:00:06+0200", "2024-03-02 00:00:07 UTC", "20240302T000008"]
-    for time in spelled:
-        events.sql(INSERT, ("a", 1, time))
-        assert events.sync() == 1, time
+    for spelling in spelled:
+        events.sql(INSERT, ("a", 1, spelling))
+        assert events.sync() == 1, spelling
     assert (events.sync(), events.past("2024-03-02T00:00:04Z")) == (0, (4, 4))
 
 
@@ -73,6 +79,32 @@ def test_versions_follow_the_table_and_leave_the_past_alone(rows):
     rows.sql(PUT, (2, "a", 30, text(0), text(499)))  # A transaction that began first, and committed last.
     assert (rows.sync(), rows.sync(), rows.online()) == (1, 0, (3, 33))
     assert (rows.past(minute(505)), rows.past(minute(600))) == ((4, 113), (3, 13))
+
+
+def test_a_synced_table_has_no_lag(rows):
+    rows.sql(PUT, (1, "a", 1, text(9), text(5)), (2, "a", 2, text(0), "2999-01-01"))
+    assert (rows.sync(skip_bad_rows=True), rows.lag().behind, rows.lag().seconds) == (1, 0, 0)
+    rows.sql(PUT, (3, "a", 1, text(6), None), (4, "a", 2, text(7), text(8)))
+    assert (rows.lag().behind, rows.lag().seconds) == (2, age_of(6))
+
+
+def test_twins_in_a_table_make_no_more_commits(orders):
+    orders.sql("CREATE TABLE orders (who, amount, at, id)")
+    orders.sql("INSERT INTO orders VALUES ('a', 1, ?, 1)", [text(0)], [text(0)])
+    orders.declare("sql", "orders", f"{EVENTS} id: int @id")
+    assert orders.sync() == 1
+    written = set(orders.folder.glob(".featurectl/warehouse/**/*"))
+    assert (orders.sync(), set(orders.folder.glob(".featurectl/warehouse/**/*"))) == (0, written)
+
+
+def test_a_duckdb_file_is_read(orders):
+    orders.declare("sql", "orders", settings='connections.sql = "duckdb:///shop.duckdb"')
+    assert "there is no database" in orders.refusal()
+    for number in (1, 2):
+        with duckdb.connect(orders.folder / "shop.duckdb") as shop:
+            shop.execute('CREATE TABLE IF NOT EXISTS orders (who TEXT, amount DECIMAL, "at" TIMESTAMPTZ)')
+            shop.execute(INSERT, ("a", 1.5, str(minute(number))))
+        assert (orders.lag().behind, orders.sync(), orders.online()) == (1, 1, (number, 1.5 * number))
 
 
 def test_a_small_table_is_followed_though_its_updates_have_no_stamp(orders):
@@ -210,8 +242,8 @@ def test_postgresql_is_read_in_any_zone(orders, server, scheme, type_, value):
     who = "00000000-0000-0000-0000-00000000000a"
 
     def insert(number):
-        time = value.format(f"'{minute(number)}'::timestamptz")
-        execute(url, f"""INSERT INTO "user" VALUES ('{who}', 12.25, {time})""")
+        at = value.format(f"'{minute(number)}'::timestamptz")
+        execute(url, f"""INSERT INTO "user" VALUES ('{who}', 12.25, {at})""")
 
     with database(server) as url:
         execute(server, f"ALTER DATABASE {url.rpartition('/')[2]} SET timezone = 'America/Los_Angeles'")
@@ -223,7 +255,7 @@ def test_postgresql_is_read_in_any_zone(orders, server, scheme, type_, value):
             assert orders.sync() == 1
         assert (orders.online(who), orders.past(minute(600), who)) == ((5, 61.25), (2, 24.5))
         insert(602)
-        assert orders.lag().seconds == 60
+        assert orders.lag().seconds == age_of(602)
         orders.declare("sql", "User", EVENTS.replace("float", 'float @path("a%")'), f'connections.sql = "{url}"')
         assert orders.sync() == 1
 

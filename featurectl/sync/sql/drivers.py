@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from datetime import date
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, cast
 
 import pyarrow as pa
@@ -64,8 +65,10 @@ def connect(workspace: Workspace, address: str) -> Driver:
         raise InputError("its address in the setting `connections` is not a URL", hint)
     kind = scheme.partition("+")[0]
     if kind == "sqlite":
-        uri = _sqlite_uri(workspace, rest)
+        uri = f"{_file(workspace, kind, rest).as_uri()}?mode=ro"
         return _Adbc(kind, uri) if scheme.endswith(_ADBC) else _Alchemy("sqlite://", uri)
+    if kind == "duckdb":
+        return _Adbc(kind, str(_file(workspace, kind, rest)))
     url = with_timeout(workspace.database_url(f"{scheme}://{rest}"))
     try:
         if not scheme.endswith(_ADBC):
@@ -89,13 +92,13 @@ def cause_of(error: Exception) -> str:
     return first_line(getattr(error, "orig", None) or error)
 
 
-def _sqlite_uri(workspace: Workspace, rest: str) -> str:
-    """Returns a URI that opens the file only to read it, so that a misspelt name does not make an empty database."""
+def _file(workspace: Workspace, kind: str, rest: str) -> Path:
+    """Returns the file that a URL names. It must exist, so that a misspelt name does not make an empty database."""
     path = sqlite_path(f"sqlite://{rest.partition('?')[0]}", workspace.root)
     if path is None or not path.is_file():
-        hint = "in the setting `connections`, write sqlite:///PATH. A relative path counts from the project's folder"
-        raise InputError(f"there is no database {path}" if path else "its sqlite:// URL names no file", hint)
-    return f"{path.as_uri()}?mode=ro"
+        hint = f"in the setting `connections`, write {kind}:///PATH. A relative path counts from the project's folder"
+        raise InputError(f"there is no database {path}" if path else f"its {kind}:// URL names no file", hint)
+    return path
 
 
 class _Alchemy(Driver):
@@ -144,7 +147,9 @@ class _Adbc(Driver):
         self.is_sqlite = kind == "sqlite"
         self._quote = "`" if kind in _QUOTED_WITH_BACKTICKS else '"'
         package = f"adbc_driver_{kind}"
-        if find_spec(package):
+        if kind == "duckdb":
+            self._connection = _open_duckdb(uri)
+        elif find_spec(package):
             self._connection = import_module(f"{package}.dbapi").connect(uri)
         elif find_spec("adbc_driver_manager"):  # It finds a driver that has been installed by its manifest.
             self._connection = import_module("adbc_driver_manager.dbapi").connect(driver=kind, uri=uri)
@@ -175,6 +180,17 @@ class _Adbc(Driver):
     def close(self) -> None:
         with suppress(Exception):
             self._connection.close()
+
+
+def _open_duckdb(path: str) -> Any:
+    """Opens a file only to read it, through the ADBC driver that is part of DuckDB."""
+    if find_spec("adbc_driver_manager") is None:
+        raise InputError("duckdb:// needs ADBC, which is not installed", "run `pip install adbc-driver-manager`")
+    return import_module("adbc_driver_manager.dbapi").connect(
+        driver=import_module("adbc_driver_duckdb").driver_path(),
+        entrypoint="duckdb_adbc_init",
+        db_kwargs={"path": path, "access_mode": "READ_ONLY"},
+    )
 
 
 def _without_vendor_type(column: Any) -> pa.Array:

@@ -161,7 +161,8 @@ class SqlOrigin(SyncedOrigin):
         except FeaturectlError:
             raise
         except Exception as error:  # Each driver has errors of its own.
-            hint = f"check that it is running, and the entry `{self.source.origin.connection}` of `connections`"
+            entry = f"the entry `{self.source.origin.connection}` of `connections`"
+            hint = f"check {entry}, and that the database is up and can run what follows `from sql`"
             raise StoreError(f"the database failed: {cause_of(error)}", hint) from None
 
 

@@ -31,6 +31,8 @@ class StampColumn:
     newest: int | None
     bound: Callable[[int], str] | None
     """Gives the SQL for a value that is no later than a time. It is None if the values do not sort as their times."""
+    time_of: Callable[[Any], int]
+    """Gives the time that a value of `sql` stands for."""
     is_exact: bool = False
     """Whether `bound` is close enough to count rows by."""
 
@@ -44,25 +46,44 @@ def stamp_column(driver: Driver, relation: str, column: str) -> StampColumn:
     if driver.is_sqlite:
         seconds = _sqlite_seconds(column)
         greatest = first_value(driver, f"SELECT max({seconds}) FROM {relation}")
-        newest = None if greatest is None else round(float(greatest) * 1_000) * 1_000
-        return StampColumn(column, seconds, newest, lambda time: f"{time / times.SECOND:.3f}", is_exact=True)
+        newest = None if greatest is None else _from_seconds(greatest)
+        return StampColumn(column, seconds, newest, _as_seconds, _from_seconds, is_exact=True)
     greatest = first_value(driver, f"SELECT max({column}) FROM {relation}")
     try:
-        newest = read_value(greatest, TIMESTAMP)
+        newest = _time_of(greatest)
     except BadValue:
         newest = None
-    return StampColumn(column, column, newest, _bound_like(greatest, driver), is_exact=not isinstance(greatest, str))
+    return StampColumn(
+        column, column, newest, _bound_like(greatest, driver), _time_of, is_exact=not isinstance(greatest, str)
+    )
 
 
 def first_value(driver: Driver, query: str) -> Any:
     """Returns the result of a query that has one row and one column."""
-    [value] = [value for [column] in driver.batches(query) for value in _listed(column)]
-    return value
+    return first_row(driver, query)[0]
+
+
+def first_row(driver: Driver, query: str) -> tuple[Any, ...]:
+    """Returns the result of a query that has one row."""
+    [row] = [row for columns in driver.batches(query) for row in zip(*map(_listed, columns), strict=True)]
+    return row
 
 
 def _listed(column: Raw) -> list[Any]:
     values: list[Any] = column if isinstance(column, list) else column.to_pylist()
     return values
+
+
+def _time_of(value: Any) -> Any:
+    return read_value(value, TIMESTAMP)
+
+
+def _as_seconds(time: int) -> str:
+    return f"{time / times.SECOND:.3f}"
+
+
+def _from_seconds(seconds: float) -> int:
+    return round(float(seconds) * 1_000) * 1_000
 
 
 def _sqlite_seconds(column: str) -> str:

@@ -11,7 +11,7 @@ from featurectl.sync.columns import columns_to_read
 from featurectl.sync.origin import Lag
 from featurectl.sync.sql.drivers import Driver, cause_of
 from featurectl.sync.sql.relation import spellings
-from featurectl.sync.sql.stamps import StampColumn, first_value, stamp_column
+from featurectl.sync.sql.stamps import StampColumn, first_row, first_value, stamp_column
 
 
 class Table:
@@ -46,20 +46,29 @@ class Table:
             self.count = int(first_value(self._driver, self._count_query()))
 
     def lag(self, newest: int | None) -> Lag:
-        """Returns how many rows have stamps after `newest`, and by how much the latest is after it."""
-        counting = f"SELECT count(*) FROM {self._relation}"
+        """Returns how many rows have stamps after `newest`, and how old the earliest of those stamps is."""
         if newest is None:
-            return Lag(int(first_value(self._driver, counting)), "row")
+            return Lag(int(first_value(self._driver, f"SELECT count(*) FROM {self._relation}")), "row")
         if not self._stamps:
             return Lag()
-        latest = max((stamp.newest for stamp in self._stamps if stamp.newest is not None), default=newest)
-        if latest < newest + 1_000:  # SQLite keeps only milliseconds.
-            return Lag(0, "row", 0)
-        lag = Lag(unit="row", seconds=(latest - newest) / times.SECOND)
-        tests = [f"{stamp.sql} > {stamp.bound(newest)}" for stamp in self._stamps if stamp.bound and stamp.is_exact]
-        if tests:
-            lag.behind = int(first_value(self._driver, f"{counting} WHERE {' OR '.join(tests)}"))
-        return lag
+        now = times.now()
+        read = newest + 999  # SQLite compares only milliseconds.
+        behind = 0
+        earliest = now
+        for index, stamp in enumerate(self._stamps):
+            if stamp.newest is None or stamp.newest <= read:
+                continue
+            if not (stamp.bound and stamp.is_exact):  # Only the latest of such stamps is known.
+                return Lag(seconds=max(now - stamp.newest, 0) / times.SECOND)
+            # The cursor never passes a stamp in the future, and a column is the stamp only where the others are null.
+            tests = [f"{stamp.sql} > {stamp.bound(read)}", f"{stamp.sql} <= {stamp.bound(now)}"]
+            tests += [f"{other.column} IS NULL" for other in self._stamps[:index]]
+            query = f"SELECT count(*), min({stamp.sql}) FROM {self._relation} WHERE {' AND '.join(tests)}"
+            count, least = first_row(self._driver, query)
+            if count:
+                behind += int(count)
+                earliest = min(earliest, stamp.time_of(least))
+        return Lag(behind, "row", (now - earliest) / times.SECOND)
 
     def _find(self) -> tuple[str, list[str]]:
         causes = []
