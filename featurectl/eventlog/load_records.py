@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from cachetools import LRUCache, cached
@@ -66,7 +67,7 @@ class LoadRecord:
     replaces: tuple[int, int] | None = None
     """The span of time whose earlier events it removed."""
     replaced: int = 0
-    """How many events that removed."""
+    """How many events that removed, and how many stayed out in its favour when another load was reverted."""
     kept: tuple[str, ...] | None = ()
     """The locations of the files that keep those events for a revert, or None once they have been given up."""
     repeats: tuple[Repeat, ...] = ()
@@ -162,20 +163,22 @@ def _read_segment(storage: Storage, path: str) -> list[LoadRecord]:
 
 
 def _from_format_1(properties: Mapping[str, str], end: int) -> Iterable[LoadRecord]:
-    """Yields a load for each span of positions that files were recorded with. Properties keep their order.
+    """Yields a load for each run of files that were recorded with one span of positions. Properties keep their order.
 
     A load of nothing but duplicates was recorded with a span that it never used, and which later events then did.
     """
-    spans: dict[tuple[int, int], dict[str, list[str]]] = {}
-    for name, span in properties.items():
-        if name.startswith(_OLD_FILE):
+    spans = []
+    for span, names in groupby((name for name in properties if name.startswith(_OLD_FILE)), properties.__getitem__):
+        by_file: dict[str, list[str]] = {}
+        for name in names:
             digest = name.removeprefix(_OLD_FILE)
             file, _, _ = digest.partition(".")
-            start, stop = map(int, span.split())
-            spans.setdefault((start, stop), {}).setdefault(file, []).append(digest)
-    in_order = sorted(spans, key=lambda span: span[0])
-    next_starts = [*(start for start, _ in in_order[1:]), end]
-    for index, (start, stop) in enumerate(in_order):
+            by_file.setdefault(file, []).append(digest)
+        start, stop = map(int, span.split())
+        spans.append((start, stop, by_file))
+    spans.sort(key=lambda span: span[0])
+    next_starts = [*(start for start, _, _ in spans[1:]), end]
+    for index, (start, stop, by_file) in enumerate(spans):
         used_stop = stop if stop <= next_starts[index] else start
-        files = (LoadedFile(_UNNAMED, tuple(sorted(one)), start, used_stop) for one in spans[start, stop].values())
+        files = (LoadedFile(_UNNAMED, tuple(sorted(one)), start, used_stop) for one in by_file.values())
         yield LoadRecord(index + 1, tuple(files), start, used_stop)

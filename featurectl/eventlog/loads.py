@@ -124,6 +124,7 @@ def completed(duck: Duck, log: Log, records: Sequence[LoadRecord]) -> list[LoadR
 
     Unless they state their own arrival, the events of a load are all stamped with its time, and no others are. That
     also shows up a load of nothing but duplicates, whose positions have gone to later pushes. It is given none.
+    One push of just as many rows cannot be told from it, so `reverts` warns of that.
     """
     spans = _spans_sql(duck, [record for record in records if record.events is None])
     events = log.scan(duck, [POSITION, ARRIVED], Range()) if spans else None

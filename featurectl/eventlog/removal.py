@@ -38,6 +38,13 @@ class Removed(NamedTuple):
     correction: Correction | None
 
 
+class _Rewritten(NamedTuple):
+    """What takes the place of a file that a load keeps, and how many fewer events that has."""
+
+    locations: Sequence[str]
+    lost: int
+
+
 def remove_rows(duck: Duck, logs: Logs, source: Source, matches: Collection[Match]) -> Removed:
     """Removes the rows that fit any of the matches, in one commit. They stay in the old files until `purge`."""
     with logs.rewriting(source):
@@ -76,13 +83,14 @@ class _Removal:
     def commit(self, duck: Duck) -> Removed:
         log = self._log
         draft = Draft(log)
-        rewritten: dict[str, list[str]] = {}
+        rewritten: dict[str, _Rewritten] = {}
         for file in self._holders:
             rows = log.read(file)
             is_match = self._matching(rows)
             left = self._without(rows, is_match)
             if isinstance(file, str):
-                rewritten[file] = [written.file_path for written in log.write([left])]
+                locations = [written.file_path for written in log.write([left])]
+                rewritten[file] = _Rewritten(locations, rows.num_rows - left.num_rows)
             else:
                 draft.swap_rows(file, rows.filter(is_match), left)
         removed.remember(duck, log, draft.removed)
@@ -126,14 +134,15 @@ class _Removal:
             columns[name] = pc.or_kleene(rows[name], pa.array(is_emptied))
         return pa.table(columns).filter(is_emptied | ~is_match)
 
-    def _changed_records(self, rewritten: Mapping[str, Sequence[str]]) -> Iterator[LoadRecord]:
+    def _changed_records(self, rewritten: Mapping[str, _Rewritten]) -> Iterator[LoadRecord]:
         """Yields the records of the loads whose kept files are rewritten, or whose files are named for a value."""
         named = self._names_of_values()
         for load in self._log.loads.standing:
             files = tuple(replace(file, name=named.sub("(erased)", file.name)) for file in load.files)
-            kept = load.kept and tuple(new for old in load.kept for new in rewritten.get(old, [old]))
+            parts = [rewritten.get(old, _Rewritten([old], 0)) for old in load.kept or ()]
+            kept = load.kept and tuple(location for part in parts for location in part.locations)
             if (files, kept) != (load.files, load.kept):
-                yield replace(load, files=files, kept=kept)
+                yield replace(load, files=files, kept=kept, replaced=load.replaced - sum(part.lost for part in parts))
 
     def _names_of_values(self) -> re.Pattern[str]:
         """Returns what finds a matched value in a path: as a partition's, or if it is no mere number as any name."""

@@ -1,27 +1,20 @@
-"""Takes a load back, and says beforehand what else that loses.
-
-Its events leave the log. If it had `--replace`, the events that it removed come back, as far as nothing else stands
-against them: one stays out if its own load has been reverted, if another `--replace` covers it, or if it has been
-logged again since.
-"""
+"""Takes a load back, and says beforehand what else that loses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-import pyarrow as pa
-
 from featurectl.compiler import times
-from featurectl.eventlog import loads, twins
-from featurectl.eventlog.corrections import Correction, Draft, integers
+from featurectl.compiler.plan import CHANGED
+from featurectl.eventlog import loads
+from featurectl.eventlog.corrections import Correction, Draft
 from featurectl.eventlog.duck import Duck
 from featurectl.eventlog.load_records import LoadedFile, LoadRecord
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.reader import POSITION, Range
-from featurectl.eventlog.replacing import KEPT_FOR, have_events, with_released
-from featurectl.eventlog.staging import NUMBER, scan_logged, span_of_times, staged_names
+from featurectl.eventlog.replacing import KEPT_FOR, with_released
+from featurectl.eventlog.restoring import restore
+from featurectl.eventlog.staging import NUMBER, scan_logged, staged_names
 from featurectl.eventlog.versions import key_sql
-from featurectl.kernels.columns import Bools
 from featurectl.platform.errors import InputError, NotFoundError, shown
 
 _MOST_NAMED = 3
@@ -67,7 +60,12 @@ def find(duck: Duck, log: Log, id_: int | str) -> LoadRecord:
 def consider(duck: Duck, log: Log, id_: int | str) -> Reversal:
     """Returns what reverting the load would do. It changes nothing."""
     load = find(duck, log, id_)
-    warnings = [*_lost_duplicates(log, load), *_lost_unchanged_rows(duck, log, load)]
+    warnings = [
+        *_perhaps_not_its_own(duck, log, load),
+        *_lost_duplicates(log, load),
+        *_lost_outside_spans(log, load),
+        *_lost_unchanged_rows(duck, log, load),
+    ]
     if load.kept is None:
         warnings.append(
             f"the events that load {load.id} replaced ({load.replaced:,}) do not come back, as they are kept for only "
@@ -81,7 +79,7 @@ def revert(duck: Duck, log: Log, id_: int | str) -> tuple[Reverted, Correction |
     load = find(duck, log, id_)
     draft = Draft(log)
     draft.remove_between(POSITION, load.start, load.stop)
-    records = _restore(duck, log, draft, load)
+    records = restore(duck, log, draft, load)
     # The loads that leaned on this one have events to give now, so their files can be ingested again too.
     for later in [*_repeating(log, load), *_later_snapshots(log, load)]:
         record = records.get(later.id, later)
@@ -120,6 +118,28 @@ def _later_snapshots(log: Log, load: LoadRecord) -> list[LoadRecord]:
     return [one for one in log.loads.standing if one.id > load.id and one.snapshot_at is not None]
 
 
+def _perhaps_not_its_own(duck: Duck, log: Log, load: LoadRecord) -> Iterator[str]:
+    """Yields a warning if the load may have had only duplicates, and format 1 have given it the next events' positions.
+
+    That takes an `@id`, and earlier events.
+    """
+    source = log.source
+    if log.loads.by_id[load.id].events is not None or not source.id or not 0 < load.start < load.stop:
+        return
+    which = "any that a `--replace` has removed"
+    if load.events:
+        logged = scan_logged(duck, log, [source.time], Range(position=load.start))
+        time = f"epoch_us({staged_names(source)[source.time]})"
+        is_in_span = f"{NUMBER} + {log.end:d} BETWEEN {load.start:d} AND {load.stop - 1:d}"
+        span = duck.fetch_value(f"SELECT [min({time}), max({time})] FROM {logged} WHERE {is_in_span}")
+        which = f"{load.events:,}, with times from {' to '.join(map(times.format_time, span))}"
+    yield (
+        f"the events that go with load {load.id} ({which}) may not be its own. If all of its rows were duplicates, "
+        "the release that made it recorded the events that came next, such as pushes, in their place. "
+        "Revert it only if its files have such events"
+    )
+
+
 def _lost_duplicates(log: Log, load: LoadRecord) -> Iterator[str]:
     if not log.source.id or not load.events:
         return
@@ -141,18 +161,34 @@ def _lost_duplicates(log: Log, load: LoadRecord) -> Iterator[str]:
         yield f"later events from Kafka may have been {dropped}, which the gate does not record. Any go with it"
 
 
+def _lost_outside_spans(log: Log, load: LoadRecord) -> Iterator[str]:
+    later = [record for record, _ in _read_again_in_part(log, load)]
+    if later:
+        yield (
+            f"later events outside the span of a `--replace` were dropped as duplicates of load {load.id}'s, and go "
+            f"with it. To get them back, ingest the files of {_named(later)} again, with the same `--replace`"
+        )
+
+
 def _lost_unchanged_rows(duck: Duck, log: Log, load: LoadRecord) -> Iterator[str]:
     """Yields a warning if a later snapshot added nothing for some rows, since they were as this load had left them."""
     later = _later_snapshots(log, load)
-    logged = scan_logged(duck, log, log.source.key, Range(position=load.start)) if later else None
+    logged = scan_logged(duck, log, [*log.source.key, CHANGED], Range(position=load.start)) if later else None
     if logged is None:
         return
-    position = f"{NUMBER} + {log.end:d}"
+    key = key_sql(log.source)
+    changed = staged_names(log.source)[CHANGED]
+    snapshots = duck.table("snapshot_times", {"taken": [one.snapshot_at for one in later]})
+    # Those are the rows to which the next snapshot added nothing, and those that were still so at any one's time.
     rows = duck.fetch_value(f"""
-        SELECT count(*) FROM (
-            SELECT {key_sql(log.source)} FROM {logged} WHERE {position} < {later[0].stop:d}
-            GROUP BY ALL HAVING max({position}) < {load.stop:d}
+        WITH versions AS (
+            SELECT {key}, {NUMBER} + {log.end:d} AS position, epoch_us({changed}) AS since,
+                lead(since, 1, {times.LATEST:d}) OVER (PARTITION BY {key} ORDER BY since, position) AS until,
+                max(position) FILTER (position < {later[0].stop:d}) OVER (PARTITION BY {key}) AS last_position
+            FROM {logged} WHERE position >= {load.start:d}
         )
+        SELECT count(DISTINCT ({key})) FROM versions ASOF LEFT JOIN {snapshots} ON since <= taken
+        WHERE position < {load.stop:d} AND (last_position < {load.stop:d} OR taken < until)
     """)
     if rows:
         yield (
@@ -165,85 +201,3 @@ def _named(records: Sequence[LoadRecord]) -> str:
     names = [f"{one.id} ({one.files[0].name}{', ...' if one.files[1:] else ''})" for one in records[:_MOST_NAMED]]
     more = f" and {len(records) - len(names):,} more" if records[_MOST_NAMED:] else ""
     return f"{'loads' if records[1:] else 'load'} {', '.join(names)}{more}"
-
-
-# Putting back what a load has replaced
-
-
-def _restore(duck: Duck, log: Log, draft: Draft, load: LoadRecord) -> dict[int, LoadRecord]:
-    """Adds the events that the load has replaced to the draft. Returns the records that this changes, by id."""
-    if not load.replaces:
-        return {}
-    since, until = load.replaces
-    without_load = draft.corrected()
-    others = [one for one in log.loads.standing if one.id != load.id]
-    covering = [(one, one.replaces) for one in others if one.replaces]
-    covering = [(one, span) for one, span in covering if span[0] < until and since < span[1]]
-    records: dict[int, LoadRecord] = {}
-    for location in load.kept or ():
-        rows = log.read(location)
-        rows = rows.filter(~_of_reverted_loads(log, rows))
-        for other, span in covering:
-            # That load would have removed them, had they been there. They come back if it is reverted in turn.
-            is_covered = _between(rows, log.source.time, *span) & (integers(rows, POSITION) < other.start)
-            record = records.get(other.id, other)
-            if is_covered.any() and record.kept is not None:
-                kept = [file.file_path for file in log.write([rows.filter(is_covered)])]
-                replaced = record.replaced + int(is_covered.sum())
-                records[other.id] = replace(record, kept=(*record.kept, *kept), replaced=replaced)
-            rows = rows.filter(~is_covered)
-        rows = rows.filter(~_ingested_again(log, others, rows))
-        rows = rows.filter(~_have_twins(duck, without_load, rows))
-        try:
-            draft.restore(rows)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            message = f"the events that load {load.id} replaced no longer fit the types of `{log.source.name}`"
-            raise InputError(message, "declare the columns as they were then. Nothing was reverted") from None
-
-    released = [file for one in others for file in one.files if file.is_released]
-    is_back = have_events(log, draft.restored, released)
-    back = {file for file, has_events in zip(released, is_back, strict=True) if has_events}
-    for one in others:
-        if not back.isdisjoint(one.files):
-            records[one.id] = with_released(records.get(one.id, one), back, is_released=False)
-    return records
-
-
-def _between(rows: pa.Table, column: str, start: int, stop: int) -> Bools:
-    values = integers(rows, column)
-    return (start <= values) & (values < stop)
-
-
-def _of_reverted_loads(log: Log, rows: pa.Table) -> Bools:
-    reverted = (one for one in log.loads.by_id.values() if one.is_reverted)
-    bounds = np.array([position for one in reverted for position in (one.start, one.stop)], np.int64)
-    return np.asarray(np.searchsorted(bounds, integers(rows, POSITION), "right") % 2 == 1)
-
-
-def _ingested_again(log: Log, standing: Sequence[LoadRecord], rows: pa.Table) -> Bools:
-    """Returns which rows are from a file that a later load has read again."""
-    found = np.zeros(rows.num_rows, np.bool_)
-    earlier_reads: dict[str, list[tuple[int, int]]] = {}
-    for file in (file for one in standing for file in one.files if file.digests and file.start < file.stop):
-        spans = earlier_reads.setdefault(file.digests[0], [])
-        if spans and not log.source.key:  # A version that is there twice does no harm.
-            is_read_again = _between(rows, log.source.time, file.oldest, file.newest + 1)
-            for start, stop in spans:
-                found |= is_read_again & _between(rows, POSITION, start, stop)
-        spans.append((file.start, file.stop))
-    return found
-
-
-def _have_twins(duck: Duck, log: Log, rows: pa.Table) -> Bools:
-    source = log.source
-    found = np.zeros(rows.num_rows, np.bool_)
-    if not source.id or not rows.num_rows:
-        return found
-    names = twins.identifying(source)
-    logged = scan_logged(duck, log, names, span_of_times(integers(rows, source.time)))
-    if logged:
-        columns = {staged_names(source)[name]: rows[name] for name in names}
-        given = duck.table("restored", columns | {NUMBER: np.arange(rows.num_rows)})
-        query = f"SELECT {NUMBER} FROM {given} SEMI JOIN {logged} USING ({twins.identity_sql(source)})"
-        found[duck.fetch(query)[NUMBER].to_numpy()] = True
-    return found

@@ -173,7 +173,8 @@ def test_a_file_that_was_read_again_for_a_span_can_be_ingested_after_its_revert(
     store.ingest("events", month)
     with pytest.warns(UserWarning, match="outside the span"):
         store.ingest("events", month, replace=days(2, 3))
-    store.revert("events", 1)
+    with pytest.warns(UserWarning, match="outside the span.*duplicates of load 1.*files of load 2"):
+        store.revert("events", 1)
     assert (store.ingest("events", month).events, logged(store)) == (1, [1, 2])
 
 
@@ -190,6 +191,39 @@ def test_what_has_been_logged_again_or_reverted_does_not_come_back(applied, writ
     store.revert("events", 2)
     assert store.revert("events", 3).restored == 1
     assert logged(store) == [1, 8, 16]
+
+
+def test_what_stayed_out_for_another_load_comes_back_with_its_revert(applied, write):
+    store = applied(PROJECT)
+    month = write("month.csv", ("a", 1, 1), ("a", 2, 2))
+    store.ingest("events", [month, write("other.csv", ("b", 3, 4, "e1"))])
+    store.ingest("events", write("empty.csv"), replace=days(0, 9))
+    store.ingest("events", [month, write("changed.csv", ("b", 3, 8, "e1"))])
+    assert (store.revert("events", 2).restored, logged(store)) == (0, [1, 2, 8])
+    store.erase("key", {"k": "a"})
+    store.compact(grace="0s")
+    assert store.plan_revert("events", 3).replaced == 1
+    assert (store.revert("events", 3).restored, served(store)) == (1, [NONE, (4, 4, 4)])
+
+
+def test_a_file_that_was_replaced_and_ingested_again_outlasts_the_revert_of_both(applied, write):
+    store = applied(PROJECT)
+    month = write("month.csv", ("a", 1, 1), ("a", 2, 2))
+    store.ingest("events", month)
+    store.ingest("events", write("empty.csv"), replace=days(0, 9))
+    store.ingest("events", month)
+    for id_ in (2, 3):
+        store.revert("events", id_)
+        assert logged(store) == [1, 2]
+
+
+def test_twins_that_were_each_replaced_come_back_as_one(applied, write):
+    store = applied(PROJECT)
+    for _ in range(2):
+        store.push("events", [event("a", DAY, 1, id="e1")])
+        store.ingest("events", write("empty.csv"), replace=days(0, 9))
+    assert [store.revert("events", id_).restored for id_ in (1, 2)] == [0, 1]
+    assert served(store) == [(1, 1, 1), NONE]
 
 
 def test_replaced_events_are_kept_for_a_month(applied, write, monkeypatch):
@@ -256,6 +290,12 @@ def test_snapshots_are_taken_back(applied, folder):
     with pytest.warns(UserWarning, match=r"unchanged rows \(1\).*snapshots of load 4"):
         store.revert("events", 2)
     assert snapshot(3, "1,a,1", "2,a,2").events == 1
+
+    leaned_on = snapshot(5, "1,a,16", "2,a,2").load
+    snapshot(4, "1,a,32", "2,a,2")  # It is the next load, and does change that row.
+    snapshot(6, "1,a,16", "2,a,2")
+    [warning] = store.plan_revert("events", leaned_on).warnings
+    assert "unchanged rows (1)" in warning
 
 
 def test_many_loads_leave_the_metadata_small(applied, write):
@@ -325,15 +365,43 @@ def test_skew_does_not_take_a_correction_for_a_fault(applied, write, monkeypatch
     assert (report.causes, report.alarms) == ({"corrected": 1}, [])
 
 
-def test_the_loads_of_format_1_are_listed_and_reverted(applied, write):
-    """The second had nothing but duplicates, and was recorded with the positions that two pushes then took."""
+def as_format_1(store, spans):
+    """Has the log record its loads as the first release did: by each file's digest, a span of positions."""
 
-    def as_format_1(log):
-        spans = {first: "0 2", f"{first}.flags": "0 2", "second": "2 4", "third": "4 9", "fourth": "4 5"}
+    def rewrite(log):
         with log._table.transaction() as transaction:
             transaction.remove_properties("featurectl.loads")
             transaction.set_properties({f"featurectl.file.{digest}": span for digest, span in spans.items()})
 
+    store._project.logs.commit(log_of(store).source, rewrite)
+
+
+@pytest.mark.parametrize("arrived", ["", "came: timestamp @arrived"])
+def test_it_says_first_if_the_events_of_a_load_of_format_1_may_be_pushes(arrived, applied, folder):
+    """The second, third and fourth had only duplicates. The third was recorded with the same span as the fifth."""
+    store = applied(PROJECT.replace("@time", f"@time  {arrived}"))
+    with warnings.catch_warnings(action="ignore"):
+        store.push("events", [event("a", DAY, 1)])
+        store.push("events", [event("b", 2 * DAY, 2), event("b", 3 * DAY, 4)])
+        store.push("events", [event("a", 4 * DAY, 8), event("a", 5 * DAY, 16)])
+    empty = folder / "empty.csv"
+    empty.write_text("id,k,x,n,t,came\n")
+    store.ingest("events", empty, replace=days(8, 9))
+    as_format_1(store, {"first": "0 1", "second": "1 3", "third": "3 5", "fourth": "3 4", "fifth": "3 5"})
+    assert [load.events for load in store.loads("events")] == [1, 2, 0, 0, 2]
+    assert not any("its own" in warning for warning in store.plan_revert("events", 1).warnings)
+    said = r"load 2 \(2, with times from 1970-01-03.* to 1970-01-04.*\) may not be its own"
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=said):
+        store.revert("events", 2)
+    assert logged(store) == [1, 2, 4, 8, 16]
+
+    store.ingest("events", empty, replace=days(2, 4))
+    [warning] = store.plan_revert("events", 2).warnings
+    assert "may not be its own" in warning
+
+
+def test_the_loads_of_format_1_are_listed_and_reverted(applied, write):
+    """The second had nothing but duplicates, and was recorded with the positions that two pushes then took."""
     store = applied(PROJECT)
     file = write("first.csv", ("a", 1, 1, "e1"), ("a", 2, 2, "e2"))
     store.ingest("events", file)
@@ -341,7 +409,7 @@ def test_the_loads_of_format_1_are_listed_and_reverted(applied, write):
         store.push("events", [event("b", x, x)])
     store.ingest("events", write("fourth.csv", ("b", 3, 16)))
     [first] = log_of(store).loads.by_id[1].files[0].digests
-    store._project.logs.commit(log_of(store).source, as_format_1)
+    as_format_1(store, {first: "0 2", f"{first}.flags": "0 2", "second": "2 4", "third": "4 9", "fourth": "4 5"})
     listed = [(load.id, load.events, len(load.files), load.time is not None) for load in store.loads("events")]
     assert listed == [(1, 2, 1, True), (2, 0, 1, False), (3, 0, 1, False), (4, 1, 1, True)]
 

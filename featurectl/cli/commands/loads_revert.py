@@ -53,6 +53,7 @@ def revert(
         )
     with noting_interrupts(), silencing_warnings():
         result = store.revert(source, load, on_build=announce_build)
+    note_warnings([warning for warning in result.warnings if warning not in reversal.warnings])  # While it was asking.
     if as_json:
         print_json(result)
         return
