@@ -5,6 +5,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import org.apache.flink.table.annotation.DataTypeHint;
 import org.apache.flink.table.api.DataTypes;
 import org.apache.flink.table.api.dataview.MapView;
 import org.apache.flink.table.catalog.DataTypeFactory;
@@ -75,7 +76,14 @@ public final class Members {
         public long revision;
         public long newest = Long.MIN_VALUE;
         public byte[] root;
+        /** The tree's other nodes, each as an entry of Flink's state. */
         public MapView<Long, byte[]> nodes = new MapView<>();
+        /**
+         * They are here instead if the tile expires and is on the heap, or this is null. There Flink looks through
+         * all of a map's entries for expired ones whenever one is touched, whereas it leaves this field as it is.
+         */
+        @DataTypeHint(value = "RAW", bridgedTo = HashMap.class)
+        public HashMap<Long, byte[]> heapNodes;
 
         transient Map<MemberTree.Id, byte[]> changes;
         transient Row value;
@@ -86,6 +94,7 @@ public final class Members {
         private static final int MEMBER_ARGUMENT = 0;
 
         private transient Primitives primitives;
+        private transient boolean usesHeapNodes;
 
         @Override
         public Tile createAccumulator() {
@@ -101,9 +110,10 @@ public final class Members {
          */
         public void accumulate(
                 Tile tile, Row member, Long firstChanged, Long firstPlace, Long weight, Long newest,
-                Long closes, Long outlived) throws ReflectiveOperationException {
+                Long closes, Long outlived, Boolean isOnHeap) throws ReflectiveOperationException {
             if (primitives == null) {
                 primitives = new Primitives(member.getFieldAs(NAMES));
+                usesHeapNodes = isOnHeap && closes != null;
             }
             if (tile.changes == null) {
                 tile.changes = new HashMap<>();
@@ -113,6 +123,7 @@ public final class Members {
             if (closes != null && System.currentTimeMillis() * 1_000 >= closes) {
                 tile.newest = Math.max(tile.newest, outlived);
                 tile.root = null;
+                tile.heapNodes = null;
                 tile.changes.clear();
             } else if (firstPlace != null) {
                 tile.changes.put(new MemberTree.Id(firstChanged, firstPlace), member.getFieldAs(PARTIAL));
@@ -134,8 +145,15 @@ public final class Members {
         }
 
         private Row applyChanges(Tile tile) throws Exception {
-            MemberTree.Updated tree = new MemberTree(tile.nodes, primitives).update(tile.root, tile.changes);
+            MapView<Long, byte[]> nodes = tile.nodes;
+            HashMap<Long, byte[]> heapNodes = tile.heapNodes == null ? new HashMap<>() : tile.heapNodes;
+            if (usesHeapNodes) {
+                nodes = new MapView<>();
+                nodes.setMap(heapNodes);
+            }
+            MemberTree.Updated tree = new MemberTree(nodes, primitives).update(tile.root, tile.changes);
             tile.root = tree.node();
+            tile.heapNodes = heapNodes.isEmpty() ? null : heapNodes;
             return Row.join(Row.of(tile.revision, tile.newest), Row.of(primitives.results(tree.partial())));
         }
 

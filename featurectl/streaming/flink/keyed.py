@@ -139,6 +139,7 @@ def _insert(index: int, window: Window | None, view: View, finished: dict[str, s
     return (
         f"INSERT INTO tiles ({', '.join(selected)})\nSELECT\n{select_list(selected)}\nFROM (\n"
         f"  SELECT {schema.state_hint(name, time_to_live)} {', '.join(key)}, featurectl_refold(\n"
-        f"    __member, __first_changed, __first_place, __weight, __newest,\n    {closes}, {outlived}\n  ) AS tile\n"
+        f"    __member, __first_changed, __first_place, __weight, __newest,\n"
+        f"    {closes}, {outlived}, $on_heap\n  ) AS tile\n"
         f"  FROM {name}\n  GROUP BY {', '.join(key)}\n)"
     )

@@ -25,7 +25,8 @@ PLACE_IN_PARTITION = f"`__offset` * {_ROWS} + `{ROW}`"
 class TileSql:
     """A job's SQL, which reads the tables `events` and `seeds`, and writes `tiles`.
 
-    In `inserts`, `$generation` stands for the id of the job's generation, and `$started` for when it was first started.
+    In `inserts`, `$generation` stands for the id of the job's generation, `$started` for when it was first started, and
+    `$on_heap` for whether Flink keeps its state on the heap.
     """
 
     event_columns: dict[str, str]
