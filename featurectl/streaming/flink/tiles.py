@@ -12,7 +12,6 @@ from featurectl.compiler.plan import Source, View, Window
 from featurectl.streaming.flink import schema, states
 from featurectl.streaming.flink.expressions import Projection, quote_name
 from featurectl.streaming.flink.keyed import keyed_sql
-from featurectl.streaming.flink.schema import ROW as ROW
 from featurectl.streaming.flink.schema import TileSql, select_list
 
 

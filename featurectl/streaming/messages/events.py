@@ -15,7 +15,7 @@ from featurectl.formats.convert import Problem
 from featurectl.formats.messages import jsontext
 from featurectl.kernels.columns import TIME, arrow_type, flags, raw_values, whole
 from featurectl.platform.errors import newer_format
-from featurectl.streaming.flink.tiles import ROW
+from featurectl.streaming.flink.schema import ROW
 
 FORMAT = b"1"
 MAX_EVENT_BYTES = 1_000_000
