@@ -8,17 +8,36 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import collocated, hot_key, join, models, online, ranking, ray_engine, serve, skew, stream
+from benchmarks import (
+    changes,
+    collocated,
+    hot_key,
+    join,
+    models,
+    online,
+    ranking,
+    ray_engine,
+    revert,
+    serve,
+    skew,
+    stream,
+    stream_versions,
+)
 
 BENCHMARKS = {
     "join": join.against_polars,
     "join-scale": join.at_ten_times,
+    "versions": join.over_versions,
+    "versions-scale": join.versions_at_ten_times,
     "hot-key": hot_key.as_it_grows,
     "ray": ray_engine.against_local,
     "online": online.against_feast,
+    "revert": revert.against_rebuild,
     "collocated": collocated.against_redis_and_feast,
     "serve": serve.against_feast,
     "stream": stream.against_feast,
+    "stream-versions": stream_versions.against_events,
+    "changes": changes.against_kafka,
     "models": models.against_direct_calls,
     "ranking": ranking.while_streaming,
     "skew": skew.against_the_join,
