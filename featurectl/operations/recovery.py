@@ -20,7 +20,8 @@ def accept_loss(
     source = project.applied().plan.source(name)
     stream = project.stream_of(source)
     if stream is None:
-        raise InputError(f"source `{name}` is not streaming", "name a `from kafka` source, and run `featurectl up`")
+        hint = "name a `from kafka` or `from debezium` source, and run `featurectl up`"
+        raise InputError(f"source `{name}` is not streaming", hint)
     stream.create_topics([source])
     with project.workspace.turn("online"):
         lost_before_gate = positions.accept(stream, source, restart)

@@ -21,6 +21,8 @@ class Reach:
     """How far a topic of a database's changes has got in that database's history, as the gate has written it."""
     fault: str = ""
     """Why the gate cannot go on from this offset, and the remedy."""
+    snapshots: int = 0
+    """How often a topic of a database's changes has started over with a snapshot, which lacks the deletes before it."""
 
     def settled(self, first: "Reach", end: int) -> "Reach":
         """Returns this reach at the nearest offset that its partition still has, and counts what that passes over.
@@ -29,7 +31,7 @@ class Reach:
         """
         reach = self
         if reach.topic_id != first.topic_id:
-            reach = Reach(first.topic_id, 0, reach.expired, reach.breaks + 1)
+            reach = Reach(first.topic_id, 0, reach.expired, reach.breaks + 1, snapshots=reach.snapshots)
         if reach.offset > end:
             return replace(reach, offset=end, breaks=reach.breaks + 1)
         if reach.offset < first.offset:
@@ -65,6 +67,8 @@ class Position:
                 found.append(f"{expired:,} messages of topic {topic} expired before the gate read them")
             if any(reach.breaks > accepted.breaks for reach, accepted in self._with_accepted(topic)):
                 found.append(f"topic {topic} was made anew or cut short, and what it still held for us is lost")
+            if any(reach.snapshots > accepted.snapshots for reach, accepted in self._with_accepted(topic)):
+                found.append(f"topic {topic} has a new snapshot, so rows that were deleted before it may still count")
         return found
 
     def faults(self) -> list[str]:
@@ -83,10 +87,10 @@ class Position:
 def dump_reaches(reaches: Mapping[Place, Reach]) -> list[list[Any]]:
     """Returns the reaches as they are stored in JSON: a row of topic, partition and fields for each.
 
-    The last two fields are left out where both are empty, as they are in any topic of events.
+    The last three fields are left out where all are empty, as they are in any topic of events.
     """
     rows = [[*place, *astuple(reach)] for place, reach in reaches.items()]
-    return [row if any(row[-2:]) else row[:-2] for row in rows]
+    return [row if any(row[-3:]) else row[:-3] for row in rows]
 
 
 def parse_reaches(rows: Iterable[list[Any]]) -> Reaches:

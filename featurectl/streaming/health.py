@@ -16,6 +16,7 @@ from featurectl.streaming.gate_position import Position
 from featurectl.streaming.job_faults import job_faults
 from featurectl.streaming.kafka.cluster import Offsets
 from featurectl.streaming.stream import Stream
+from featurectl.streaming.workers.changes import has_changes
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def source_health(stream: Stream, source: Source) -> SourceHealth:
     except positions.UnknownPosition as error:
         position = Position({}, {})
         faults.append(_as_fault(error))
-    remedy = f"`ingest` those events from a file, then run `featurectl accept-loss {source.name}`"
+    missing = "an export of the table with `--snapshot`" if has_changes(source) else "those events from a file"
+    remedy = f"`ingest` {missing}, then run `featurectl accept-loss {source.name}`"
     faults += [f"{loss}: {remedy}" for loss in position.losses()]
     faults += position.faults()
     log = stream.logs.open(source)

@@ -81,6 +81,8 @@ def outcome(column, schema, value):
         ("timestamp", TEXT, "soon", Misfit),
         ("int", DECIMAL, "BNI=", Misfit),
         ("float", TEXT, "much", Misfit),
+        ("int", {"type": "boolean"}, True, Misfit),
+        ("float", {"type": "boolean"}, False, Misfit),
         # With no schema
         ("timestamp", None, 19724, DAY),
         ("timestamp", None, 1704164645123, SECOND),

@@ -9,6 +9,7 @@ import pytest
 
 from featurectl.compiler.plan import CHANGED, DELETED
 from featurectl.formats.messages.debezium import UNAVAILABLE
+from featurectl.operations import recovery
 from featurectl.streaming import catchup
 from featurectl.streaming.workers import changes
 from harness.debezium import debezium
@@ -107,6 +108,7 @@ def test_a_real_table_is_followed_through_restarts_and_a_truncate(streaming, ser
             change(30)
             agree()
             assert train(earlier) == table_then
+            assert "has a new snapshot" not in project.problems()
         logged = project.logged()
 
         (tmp_path / "offsets").unlink()  # So it takes a second snapshot.
@@ -117,6 +119,7 @@ def test_a_real_table_is_followed_through_restarts_and_a_truncate(streaming, ser
             agree()
             assert train(earlier) == table_then
             assert project.logged() == logged + 1
+            assert "has a new snapshot" in project.problems()
             change(20)
             agree()
 
@@ -146,10 +149,11 @@ class Table:
     def apply(self, text=TEXT):
         self.project.apply(text.replace('"events"', f'"{self.project.topic}"'))
 
-    def send(self, op, second, id=None, partition=0, lsn=None, headers=None, key=None, **columns):
+    def send(self, op, second, id=None, partition=0, lsn=None, headers=None, key=None, mark=None, **columns):
         row = {"id": id, "x": 1.0, "note": "", "t": "1970-01-01T00:00:00Z"} | columns
         row = {name: value for name, value in row.items() if value is not ...}
         source = {"ts_us": second * 10**6, "lsn": lsn or second, "sequence": json.dumps([str(second - 1), "0"])}
+        source["snapshot"] = mark
         envelope = {"op": op, "source": source, "before": None, "after": None if op in "dt" else row}
         key = None if op == "t" else json.dumps(key or {"id": id})
         self.raw(json.dumps(envelope), key, partition, headers)
@@ -229,6 +233,39 @@ def test_a_truncate_holds_in_partitions_that_are_ahead_of_it_or_behind(table, mo
     table.pass_gate()
     gone = [(id, second, x) for id in (2, 3) for second, x in ((10, 1), (20, "gone"))]
     assert table.versions() == [(1, 10, 1), (1, 20, "gone"), (1, 21, 2), *gone, (4, 30, 1), (5, 15, 1), (5, 20, "gone")]
+
+
+def test_a_second_snapshot_is_a_loss_until_that_is_accepted(table, tmp_path):
+    project = table.project
+    table.send("r", 10, 1, mark="first")
+    table.send("r", 10, 2, partition=1, mark="true")
+    table.pass_gate()
+    table.send("r", 10, 3, mark="last")
+    table.send("u", 11, 3, x=2.0)
+    table.send("r", 12, 1, mark="incremental")
+    table.pass_gate()
+    assert "snapshot" not in project.problems()
+
+    table.send("r", 20, 2, partition=1, mark="last")  # A table's only row is not marked as the first.
+    table.pass_gate()
+    assert "may still count: `ingest` an export of the table with `--snapshot`" in project.problems()
+    export = tmp_path / "export.jsonl"
+    export.write_text('{"id": 2, "x": 1.0, "note": "", "t": "1970-01-01T00:00:00Z"}\n')
+    with project.working("gate", name="one"):
+        project.store.ingest("events", export, snapshot=True, time="1970-01-01T00:00:30Z")
+        assert len(recovery.accept_loss(project.project, "events", None, print)) == 1
+    table.send("u", 40, 2, partition=1, x=3.0)
+    table.pass_gate()
+    assert "snapshot" not in project.problems()
+    assert table.versions() == [
+        (1, 0, 1),
+        (1, 30, "gone"),
+        (2, 0, 1),
+        (2, 40, 3),
+        (3, 0, 1),
+        (3, 11, 2),
+        (3, 30, "gone"),
+    ]
 
 
 def test_a_column_that_goes_stops_the_stream_until_the_source_is_mended(table):

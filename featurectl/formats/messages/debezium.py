@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurectl.compiler.plan import Column, Source
-from featurectl.compiler.types import FLOAT, INT, TIMESTAMP
+from featurectl.compiler.types import BOOL, FLOAT, INT, TIMESTAMP
 from featurectl.formats.convert import Problem, convert_apart
 from featurectl.formats.fields import nested
 from featurectl.formats.messages import incoming
@@ -97,6 +97,8 @@ class Change:
     """The declared columns that the table did not have at that time."""
     old_key: _Record | None = None
     """The key that the row had until this change, if the envelope shows that it was another."""
+    snapshot_mark: object = None
+    """What the envelope has in `source.snapshot`, such as "first" or "incremental"."""
 
     def digest(self) -> str:
         """Returns a hash that tells it from the other changes at its position."""
@@ -139,15 +141,23 @@ def typed_columns(
         typed[column.name], found = convert_apart(column.name, values, column.type)
         problems = found | problems
         for row, problem in found.items():
-            if not isinstance(values[row], (Problem, *_NATIVE[column.type.kind])) or _is_text(column, values[row]):
-                remedy = f"the table's column is no {column.type}. Declare it with its type, under a new name and with "
-                misfits[row] = Misfit(str(problem), f'{remedy}@path("{_path(source, column.name)}") if it has changed')
+            if _is_of_another_type(column, values[row]):
+                path = _path(source, column.name)
+                remedy = (
+                    f"the table's column is no {column.type}. Remove `{column.name}` from the source, and apply. "
+                    f'If another type takes its values, declare that under a new name with @path("{path}")'
+                )
+                misfits[row] = Misfit(str(problem), remedy)
     return typed, problems, misfits
 
 
-def _is_text(column: Column, value: Any) -> bool:
-    """Returns whether a column of times has text that is no database's time, not even one beyond our years."""
-    return column.type == TIMESTAMP and isinstance(value, str) and not re.match(r"[+-]?\d{4,}-", value)
+def _is_of_another_type(column: Column, value: Any) -> bool:
+    """Returns whether no database's column of the declared type could have given this value."""
+    if isinstance(value, bool):  # Python takes it for an int.
+        return column.type != BOOL
+    if column.type == TIMESTAMP and isinstance(value, str):  # A database's time may be beyond our years.
+        return not re.match(r"[+-]?\d{4,}-", value)
+    return not isinstance(value, (Problem, *_NATIVE[column.type.kind]))
 
 
 def _change(source: Source, envelope: _Record, key: _Record | None, has_schema: bool) -> Reading:
@@ -172,7 +182,7 @@ def _change(source: Source, envelope: _Record, key: _Record | None, has_schema: 
     # The other columns of a delete hold zeros and defaults, unless the database logs whole rows.
     columns = [column for column in source.columns if operation != DELETE or column.name in source.key]
     is_partial = operation == UPDATE and not before
-    change = Change(operation, commit)
+    change = Change(operation, commit, snapshot_mark=_origin(envelope).get("snapshot"))
     for column in columns:
         root = _root(source, column.name)
         if row.keys().isdisjoint((root, _path(source, column.name), column.name)):
@@ -191,10 +201,14 @@ def _change(source: Source, envelope: _Record, key: _Record | None, has_schema: 
     return change
 
 
+def _origin(envelope: _Record) -> _Record:
+    origin = envelope.get("source")
+    return origin if isinstance(origin, dict) else {}
+
+
 def _commit(envelope: _Record) -> Commit | None:
     """Returns the change's place in history, or None if the envelope has no time."""
-    origin = envelope.get("source")
-    origin = origin if isinstance(origin, dict) else {}
+    origin = _origin(envelope)
     stated = [(origin.get("ts_us"), 1), (origin.get("ts_ms"), 1_000), (envelope.get("ts_ms"), 1_000)]
     time = next((count * unit for count, unit in stated if type(count) is int and 0 <= count * unit < 10**17), None)
     if time is None:

@@ -69,6 +69,7 @@ class Changes:
         own = {partition: reach for (topic, partition), reach in reaches.items() if topic == self._topic}
         self._progress = {partition: Progress.parsed(reach.progress) for partition, reach in own.items()}
         self._offsets = {partition: reach.offset for partition, reach in own.items()}
+        self._snapshots = {partition: reach.snapshots for partition, reach in own.items()}
         self._deleted_keys: dict[Commit, dict[str, Any]] = {}
         """The keys that the last batch with deletes has deleted, in case the other half of a change of key follows."""
         self._seen_at: dict[str, tuple[int, int]] = {}
@@ -103,7 +104,13 @@ class Changes:
             fault = before[place].fault if offset == before[place].offset else ""
             if self._stopped and self._stopped.partition == partition:
                 fault = f"{self._stopped.error.message}: {self._stopped.error.hint}"
-            reaches[place] = replace(after[place], offset=offset, progress=progress.dumped(), fault=fault)
+            reaches[place] = replace(
+                after[place],
+                offset=offset,
+                progress=progress.dumped(),
+                fault=fault,
+                snapshots=self._snapshots[partition],
+            )
             self._offsets[partition] = offset
         return reaches
 
@@ -175,6 +182,8 @@ class Changes:
             progress = self._progress[message.partition()]
             if not isinstance(change, Change) or change.operation == TRUNCATE or progress.has_had(change):
                 continue
+            if progress.begins_later_snapshot(change):
+                self._snapshots[message.partition()] += 1
             progress.note(change)
             if change.operation == debezium.UPDATE and change.old_key:
                 yield message, Change(DELETE, change.commit, change.old_key)
