@@ -80,7 +80,7 @@ def remove_unused(project: Project) -> Collected:
                 needed.update(stream.names.of_source(source).topics)
         collected.topics = sorted(our_topics - needed)
         stream.kafka.delete(collected.topics)
-    collected.warnings += release_origins(project, past_sources(project))
+    collected.warnings += release_origins(project, past_sources(project), is_retry=True)
     project.logs.finish_deleting()
     return collected
 

@@ -3,15 +3,17 @@
 The origins are imported at their first use, so that a project with none does not wait for them.
 """
 
+import hashlib
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import Source
+from featurectl.eventlog.log import Log
 from featurectl.platform.errors import FeaturectlError, disk_failures, first_line
 from featurectl.platform.settings import STATE_FOLDER
 from featurectl.platform.workspace import Workspace
@@ -100,12 +102,17 @@ def _last_failure(workspace: Workspace, name: str) -> list[str]:
     return [f"the last sync of `{name}` failed, at {failed_at}: run `featurectl sync {name}` to see why"]
 
 
-def release_origins(project: Project, sources: Iterable[Source]) -> list[str]:
-    """Cleans up in the origins that these declarations name and the applied plan does not. Returns any warnings."""
+def release_origins(project: Project, sources: Iterable[Source], *, is_retry: bool = False) -> list[str]:
+    """Cleans up in the origins that these declarations name and the applied plan does not. Returns any warnings.
+
+    A first failure is kept for `left_behind`. A retry's is not, as it is also made where nothing is left.
+    """
     workspace = project.workspace
     applied = project.applied()
     in_use = {(source.name, source.origin) for source in applied.plan.sources}
     left = {(source.name, source.origin): source for source in sources if source.origin.is_synced}
+    for source in applied.plan.sources:  # One that has come back takes its slot up again.
+        _left_note(workspace, source).unlink(missing_ok=True)
     warnings = []
     for source in (source for identity, source in left.items() if identity not in in_use):
         from featurectl.sync.origins import release
@@ -113,10 +120,32 @@ def release_origins(project: Project, sources: Iterable[Source]) -> list[str]:
         try:
             with named_failures(workspace, source.name):
                 release(workspace, source, applied.namespace)
+                _left_note(workspace, source).unlink(missing_ok=True)
         except FeaturectlError as error:
-            left_behind = "Its replication slot may be left, and fill the database's disk"
-            warnings.append(f"{error.message}. {left_behind}: {error.hint}, then run `featurectl gc`")
+            risk = "Its replication slot may be left, and fill the database's disk"
+            warnings.append(f"{error.message}. {risk}: {error.hint}, then run `featurectl gc`")
+            if not is_retry:
+                _note_left(project, source, warnings[-1])
     return warnings
+
+
+def left_behind(workspace: Workspace) -> list[str]:
+    """Describes each clean-up that has failed on this machine, and has not been made up for."""
+    notes = sorted((workspace.root / STATE_FOLDER / "sync").glob("*.left"))
+    return [f"{note.read_text()}. If that cannot check that the slot is gone, delete {note}" for note in notes]
+
+
+def _note_left(project: Project, source: Source, warning: str) -> None:
+    with suppress(FeaturectlError, OSError):  # The plan has been applied, and the warning is given anyway.
+        log = project.logs.open_past(source)
+        if isinstance(log, Log) and log.cursor:
+            project.workspace.folder("sync")
+            _left_note(project.workspace, source).write_text(warning)
+
+
+def _left_note(workspace: Workspace, source: Source) -> Path:
+    origin = hashlib.sha256(repr((source.origin.address, source.origin.connection)).encode()).hexdigest()[:8]
+    return workspace.root / STATE_FOLDER / "sync" / f"{source.name}.{origin}.left"
 
 
 def past_sources(project: Project) -> list[Source]:

@@ -10,7 +10,7 @@ from featurectl.devstack.processes import ProcessStatus, processes
 from featurectl.eventlog.reader import SourceReader
 from featurectl.online.coverage import built_by_earlier_version, with_lost_rows
 from featurectl.online.heads import Generation, gone_back, has_gone_back
-from featurectl.operations.origins import SyncStatus, sync_statuses
+from featurectl.operations.origins import SyncStatus, left_behind, sync_statuses
 from featurectl.platform.errors import FeaturectlError, InputError, StoreError
 from featurectl.project import Project
 from featurectl.project.broken_models import broken_by
@@ -127,6 +127,7 @@ def status(project: Project) -> Status:
 
     report.problems += _service_problems(report)
     report.problems += _source_problems(report)
+    report.problems += left_behind(project.workspace)
     report.problems += _view_problems(report, streaming_views)
     report.problems += _worker_problems(report, settings.archive_seconds)
     if applied.version:

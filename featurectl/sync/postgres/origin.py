@@ -110,7 +110,7 @@ class PostgresOrigin(SyncedOrigin):
             try:
                 describe(self._connection, self.source)
             except FeaturectlError as error:
-                lag.problems.append(f"{error.message}: {error.hint}")
+                lag.problems.append(f"source `{self.source.name}`: {error.message}: {error.hint}")
         return lag
 
     def release(self) -> None:

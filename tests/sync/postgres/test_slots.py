@@ -74,9 +74,23 @@ def test_a_slot_that_cannot_be_dropped_is_named_and_left_to_gc(shop):
     [name] = shop.slots()
     applied = shop.apply(NO_SOURCE, url=f"postgresql://127.0.0.1:{free_port()}/db")
     assert f"pg_drop_replication_slot('{name}')" in applied.warnings[0]
-    shop.apply(NO_SOURCE)
     shop.store.gc()
-    assert shop.slots() == shop.publications() == []
+    shop.apply(NO_SOURCE)
+    [problem] = shop.store.status().problems
+    assert f"pg_drop_replication_slot('{name}')" in problem
+    shop.store.gc()
+    assert shop.slots() == shop.publications() == shop.store.status().problems == []
+
+
+def test_a_slot_is_not_said_to_be_left_if_it_was_never_made_or_is_in_use_again(shop):
+    down = f"postgresql://127.0.0.1:{free_port()}/db"
+    shop.declare()
+    shop.apply(NO_SOURCE, url=down)
+    assert shop.store.status().problems == []
+    shop.start()
+    shop.apply(NO_SOURCE, url=down)
+    shop.declare()
+    assert shop.store.status().problems == []
 
 
 def test_a_copy_of_a_project_gets_a_slot_of_its_own_and_a_moved_one_leaves_none(shop, tmp_path):
