@@ -64,6 +64,8 @@ class Batch:
     warnings: list[str] = field(default_factory=list)
     remedy: str = "correct it in the table, and sync again"
     """What to do about a bad row, short of setting it aside."""
+    is_read_again: bool = False
+    """Whether a snapshot will follow, which must not report the same bad rows again."""
 
 
 class Load(ABC):

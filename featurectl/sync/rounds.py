@@ -168,7 +168,7 @@ class Rounds:
         """Commits a batch of rows, and returns how many good ones it had."""
         source = read_at.source
         # Only an origin that gives its rows again can give one that has been set aside.
-        may_repeat = batch.kind in ("overlapping", "snapshot")
+        may_repeat = batch.kind in ("overlapping", "snapshot") or batch.is_read_again
         bad = bad_rows.BadRows(source, self._file_for_bad_rows(), stored.skipped if may_repeat else ())
         allow_repeats = SourceOptions(self._workspace.settings, source).is_on("allow_repeats")
         admission = Admission(duck, plan, source, batch, bad, allow_repeats)

@@ -59,7 +59,7 @@ def changes(duck: Duck, table: Table, source: Source, first: int, last: int) -> 
     kept = order["n"]
     deleted = whole(order["deleted"])
     # A delete needs only its key. Its other values may be those of a row that was set aside as bad.
-    key_names = {*source.key, *(path.partition(".")[0] for name, path in source.paths if name in source.key)}
+    key_names = table.key_names
     or_null = pc.if_else(deleted, None, kept)
     values = {name: rows[name].take(kept if name in key_names else or_null) for name in rows.column_names}
     committed = whole(feed["_commit_timestamp"].take(kept)).cast(TIME)

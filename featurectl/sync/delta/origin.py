@@ -2,6 +2,9 @@
 
 With no `@key`, each commit's added files are new events. With one, the change feed gives the rows' versions. Where
 either has gone, the whole table is set beside the log.
+
+A keyed source's first sync is a replay: a snapshot of the earliest version that is left, the feed from there, and then
+a snapshot of the latest, which mends whatever the feed got wrong while the table had a key twice.
 """
 
 import re
@@ -19,7 +22,7 @@ from featurectl.eventlog.log import Log
 from featurectl.platform.errors import InputError, StoreError, first_line
 from featurectl.platform.workspace import Workspace
 from featurectl.sync import cursors
-from featurectl.sync.delta import feed
+from featurectl.sync.delta import feed, history
 from featurectl.sync.delta.table import Commit, Table
 from featurectl.sync.options import SourceOptions
 from featurectl.sync.origin import Batch, Cursor, Lag, Rows, SyncedOrigin
@@ -30,7 +33,7 @@ _ENABLE_FEED = "set the table's property `delta.enableChangeDataFeed` to true"
 
 
 class DeltaOrigin(SyncedOrigin):
-    """A Delta table. Its cursor has the table's id, and the last `version` that has been read."""
+    """A Delta table. Its cursor has the table's id, the last `version` that has been read, and whether it `replays`."""
 
     def __init__(self, workspace: Workspace, source: Source, namespace: str) -> None:
         super().__init__(workspace, source, namespace)
@@ -42,7 +45,7 @@ class DeltaOrigin(SyncedOrigin):
     def read(self, duck: Duck, log: Log, cursor: Cursor | None) -> Batch | None:
         with _failures():
             table = self._goal or Table(self.workspace, self.source)
-            batch = self._next_batch(duck, table, cursor)
+            batch = self._next_batch(duck, log, table, cursor)
         self._goal = table if batch and not batch.is_last else None
         return batch and replace(batch, rows=_guarded(batch))
 
@@ -56,9 +59,12 @@ class DeltaOrigin(SyncedOrigin):
         seconds = (times.now() - unread.time) / times.SECOND if unread and unread.time else None
         return Lag(table.version - reached, "version", seconds)
 
-    def _next_batch(self, duck: Duck, table: Table, cursor: Cursor | None) -> Batch | None:
+    def _next_batch(self, duck: Duck, log: Log, table: Table, cursor: Cursor | None) -> Batch | None:
         if cursor is None:
-            return self._whole(table)
+            # In a log that has events, old versions would be taken for the newest.
+            replays = self.source.key and not log.end and not self.is_from_start
+            start = history.earliest(duck, table) if replays else table
+            return self._whole(table) if start is table else self._replayed(self._whole(start))
         if not self._is_of(table, cursor):
             if not self.source.key:
                 raise self._refusal("the table has been made anew")
@@ -66,10 +72,27 @@ class DeltaOrigin(SyncedOrigin):
         if self.source.key and cursor["columns"] != cursors.declaration(self.source):
             return self._whole(table)
         if cursor["version"] == table.version:
-            return None
+            return self._whole(table) if cursor.get("replays") else None
         first = cursor["version"] + 1
         last = min(table.version, first + _MOST_VERSIONS - 1)
-        return self._changes(duck, table, first, last) if self.source.key else self._appends(table, first, last)
+        if not self.source.key:
+            return self._appends(table, first, last)
+        batch = self._changes(duck, table, first, last)
+        if not cursor.get("replays"):
+            return batch
+        if batch.kind == "changes":
+            batch.rows = [history.backdated(duck, log, rows) for rows in batch.rows]
+        return self._replayed(batch)
+
+    def _replayed(self, batch: Batch) -> Batch:
+        """Returns the batch as a step of the replay, which goes on from its cursor even after a kill."""
+        remedy = (
+            f"it may be in the table's history only. Once the table is right, {self._from_start} reads it as it is, "
+            "without the rest of that history"
+        )
+        return replace(
+            batch, cursor={**batch.cursor, "replays": True}, is_last=False, remedy=remedy, is_read_again=True
+        )
 
     def _appends(self, table: Table, first: int, last: int) -> Batch:
         """Returns the rows that these versions added, up to one that removes rows."""
@@ -118,7 +141,7 @@ class DeltaOrigin(SyncedOrigin):
             return Batch("changes", [rows], self._cursor(table, last), is_last=is_last, remedy=remedy)
         if first < last:
             return self._changes(duck, table, first, (first + last) // 2)
-        return replace(self._whole(Table(self.workspace, self.source, last)), is_last=is_last)
+        return replace(self._whole(table.at(last)), is_last=is_last)
 
     def _whole(self, table: Table, warning: str = "") -> Batch:
         warnings = [f"source `{self.source.name}`: {warning}"] if warning else []

@@ -39,6 +39,10 @@ class Commit(NamedTuple):
     removes_rows: bool
     operation: str
     time: int | None
+    past_files: list[Mapping[str, Any]]
+    """The actions of the files that only the past needs, and VACUUM deletes: those it removed, and its feed's."""
+    alters_table: bool
+    """Whether it sets the table's columns or properties."""
 
 
 class Table:
@@ -46,6 +50,7 @@ class Table:
 
     def __init__(self, workspace: Workspace, source: Source, version: int | None = None) -> None:
         """Opens that version, or the latest."""
+        self._workspace = workspace
         self._source = source
         self._storage, self._folder = located(workspace, source, source.origin.address)
         options = None if self._storage.is_local else _storage_options(SourceOptions(workspace.settings, source))
@@ -66,6 +71,27 @@ class Table:
         """The table's own name for each column that the source needs. It raises an InputError if one is missing."""
         return columns_to_read(self._source, [field.name for field in self.delta.schema().fields])
 
+    @property
+    def key_names(self) -> set[str]:
+        """Those of `columns` that hold the `@key`."""
+        source = self._source
+        parents = (path.partition(".")[0] for name, path in source.paths if name in source.key)
+        return {*source.key, *parents} & self.columns.keys()
+
+    def at(self, version: int) -> "Table":
+        """Opens another version."""
+        return Table(self._workspace, self._source, version)
+
+    def is_shaped_like(self, other: "Table") -> bool:
+        """Returns whether it has the other's partitions, and with the same types those columns that are read."""
+        mine, theirs = ({field.name: field.type for field in one.delta.schema().fields} for one in (self, other))
+        has_columns = all(own in mine and mine[own] == theirs[own] for own in other.columns.values())
+        return has_columns and self.delta.metadata().partition_columns == other.delta.metadata().partition_columns
+
+    def keys(self) -> pa.RecordBatchReader:
+        """Returns a stream of the columns that hold the `@key`."""
+        return pa.RecordBatchReader.from_stream(self.delta.scan([self.columns[name] for name in self.key_names]))
+
     def rows(self) -> Iterator[Rows]:
         """Yields all of the rows."""
         columns = self.columns
@@ -85,10 +111,12 @@ class Table:
             any((action.get("remove") or {}).get("dataChange") for action in actions),
             about.get("operation", "a write"),
             min(millis * 1_000, times.now()) if millis else None,
+            [action[kind] for action in actions for kind in ("remove", "cdc") if action.get(kind)],
+            any(action.get("metaData") for action in actions),
         )
 
     def has_file(self, added: Mapping[str, Any]) -> bool:
-        """Returns whether an added file is in the table's folder. VACUUM deletes it once OPTIMIZE has replaced it."""
+        """Returns whether an action's file is in the table's folder. VACUUM deletes it once it has been replaced."""
         return "://" not in added["path"] and self._storage.size(self._path(added)) is not None
 
     def rows_of(self, added: Mapping[str, Any]) -> Iterator[Rows]:
