@@ -21,7 +21,6 @@ from featurectl.eventlog import gate, loads, overlap, removed, rereading
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.duck import Duck, connect
 from featurectl.eventlog.file_events import FileEvents, FileOptions
-from featurectl.eventlog.grown import Tail
 from featurectl.eventlog.load_records import LoadRecord
 from featurectl.eventlog.log import Log
 from featurectl.eventlog.reader import Correction
@@ -175,8 +174,7 @@ class Ingest:
             log = replacement.log
             files = [self._without_what_stays(replacement, file) for file in files]
         if not self._options.allow_repeats:
-            # A file's own rows may be equal, so those that it has gained are no copy of its earlier ones.
-            self._refuse_overlap(log, [one for one in files if one.staged.rows and not isinstance(one.events, Tail)])
+            self._refuse_overlap(log, [file for file in files if file.staged.rows])
         self._result.events = gate.admit(
             self._duck,
             log,

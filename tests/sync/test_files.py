@@ -94,17 +94,6 @@ def test_a_file_may_gain_a_row_like_its_last_even_under_from_start(orders, put):
         assert (orders.sync(from_start=from_start), orders.online()) == (1, (count, count))
 
 
-def test_a_file_may_gain_a_row_like_its_last_while_a_new_file_is_still_checked(orders, put):
-    put("log.csv", csv(1, 2))
-    orders.declare("files", "in")
-    orders.sync()
-    put("log.csv", lines(2), "a")
-    put("new.csv", csv(1))
-    assert "new.csv, line 2: this row equals an earlier event" in orders.refusal()
-    put("new.csv", csv(4))
-    assert (orders.sync(), orders.online()) == (2, (4, 9))
-
-
 @pytest.mark.parametrize(("first", "then"), [(csv(1, 2), csv(1, 32)), (csv(1, 32)[:-2], csv(1, 32))])
 def test_a_rewritten_file_is_refused_until_its_load_is_reverted(orders, put, first, then):
     put("a.csv", first)

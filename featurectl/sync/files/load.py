@@ -22,7 +22,6 @@ from typing import NamedTuple
 from featurectl.compiler.plan import Plan
 from featurectl.eventlog.catalog import Logs
 from featurectl.eventlog.file_events import NO_TIMES, FileEvents, FileOptions
-from featurectl.eventlog.grown import Tail
 from featurectl.eventlog.ingests import Ingested, ingest_events
 from featurectl.eventlog.log import Log
 from featurectl.formats.readers import open_file
@@ -32,6 +31,7 @@ from featurectl.formats.readers.inputs import Input
 from featurectl.formats.readers.style import Style, flag
 from featurectl.platform.errors import InputError
 from featurectl.platform.workspace import Workspace
+from featurectl.sync.files.grown import Tail
 from featurectl.sync.origin import Cursor, Load
 from featurectl.sync.places import Stat
 
@@ -83,6 +83,9 @@ class FilesLoad(Load):
         had_files = bool(self.known or self.displaced)
         try:
             data_sets = self._data_sets(plan)
+            # A file's own rows may be equal, so those that it has gained are no copy of its earlier ones.
+            if all(isinstance(events, Tail) for parts in data_sets for events in parts):
+                self.options = replace(self.options, allow_repeats=True)
             ingested = Ingested(source.name)
             if data_sets or cursor(self.log) != self.log.cursor:
                 ingested = ingest_events(self.workspace, logs, source, data_sets, self.options, lambda *_: None, cursor)
