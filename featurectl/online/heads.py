@@ -12,9 +12,12 @@ the first lookup or `/ready` to notice sets going. Lookups read the floors along
 them whenever it reads its change feed.
 """
 
+import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from featurectl.compiler import times
 from featurectl.compiler.plan import View
@@ -86,6 +89,8 @@ def dump_head(generation: Generation | None) -> bytes:
     version = fields.pop("format")
     if not generation.step:
         del fields["step"]
+    if not generation.has_old_rows:  # The earlier release may still serve those, and refuses a field that is new.
+        fields["checksum"] = _checksum(fields)
     return dump_record(fields, version)
 
 
@@ -93,10 +98,18 @@ def dump_head(generation: Generation | None) -> bytes:
 def parse_head(stored: bytes) -> Generation | None:
     """Returns the generation that a head's record names, or None if the record is missing or damaged."""
     version, fields = parse_versioned(stored, (1, FORMAT))
+    checksum = fields.pop("checksum", None)
+    if checksum not in (None, _checksum(fields)):
+        return None
     try:
         return Generation(**fields, format=version)
     except TypeError:
         return None
+
+
+def _checksum(fields: Mapping[str, Any]) -> int:
+    """Returns a head's checksum. With a wrong id every row would read as empty, and a wrong position skips events."""
+    return zlib.crc32(json.dumps(fields).encode())
 
 
 def generation_for(view: View, named: Sequence[Generation | None], at: int | None, store: OnlineStore) -> Generation:

@@ -13,6 +13,7 @@ import pytest
 from featurectl import Client, FeatureStore, StoreError
 from featurectl.compiler.layout import layout_of
 from featurectl.offline.stale import whole_tiles
+from featurectl.online.heads import Generation, dump_head, parse_head
 from featurectl.online.repairs import repairs_of
 from featurectl.online.rows import RowFormat
 from featurectl.online.stores.base import Writes
@@ -103,6 +104,41 @@ def test_materialize_finds_damaged_rows_in_every_generation_and_store(folder, re
             rows.damage("b")
         assert [(report.rows, report.rebuilt) for report in store.materialize(until=at(100))] == [(4, False)]
         assert [rows["b"] for rows in everywhere] == sound
+
+
+@pytest.mark.parametrize("damage", ["x''", "5", "value || x'ff'"], ids=["empty", "number", "text"])
+def test_a_sqlite_value_that_is_empty_or_not_bytes_is_a_damaged_row(filled, damage):
+    store = filled()
+    rows = Rows(store)
+    with closing(sqlite3.connect(rows.generations.store.name, isolation_level=None)) as connection:
+        keys = [rows.prefix + b"a", rows.prefix + b"b"]
+        connection.execute(f"UPDATE online_rows SET value = {damage} WHERE key IN (?, ?)", keys)
+    assert served(store, "b") == [(6,)]
+    assert [(report.rows, report.rebuilt) for report in store.materialize()] == [(1, False)]
+
+
+def test_no_flipped_bit_makes_a_head_name_other_rows_or_another_place():
+    generation = Generation("k0123456789", "0a03881e", 20, 5_000_000, step="00ff")
+    sound = dump_head(generation)
+    assert parse_head(sound) == generation
+    after_version = sound.index(b",")
+    for place in range(after_version, len(sound)):
+        for bit in range(8):
+            assert parse_head(sound[:place] + bytes([sound[place] ^ 1 << bit]) + sound[place + 1 :]) is None
+
+
+def test_a_head_of_old_rows_has_only_the_fields_that_the_earlier_release_reads():
+    stored = dump_head(Generation("k0123456789", "", 0, None, format=1))
+    assert stored == b'{"format": 1, "id": "k0123456789", "mark": "", "position": 0, "until": null}'
+
+
+def test_a_lookup_has_the_view_of_a_damaged_head_built_again(filled, any_url):  # noqa: F811
+    store = filled(any_url)
+    rows = Rows(store)
+    [head] = rows.generations.heads([rows.view])
+    damaged = head.stored.replace(rows.generation.encode(), b"k0000000000")
+    assert rows.generations.store.swap({head.key: head.stored}, [Writes([head.key], [damaged])])
+    assert served(store, "ab") == [(1,), (6,)]
 
 
 def test_held_rows_are_repaired_as_held(filled):

@@ -12,6 +12,8 @@ from featurectl.platform.errors import StoreError
 from featurectl.platform.sqlite import Connections
 
 _KEYS_PER_QUERY = 10_000
+_VALUE = "coalesce(nullif(CAST(value AS BLOB), x''), x'00')"
+"""Only damage leaves a value that is not bytes, or is empty. It must read as damaged bytes, and not as missing."""
 
 
 class SqliteStore(OnlineStore):
@@ -98,5 +100,6 @@ def _read(connection: sqlite3.Connection, keys: Sequence[bytes]) -> list[bytes]:
     for start in range(0, len(keys), _KEYS_PER_QUERY):
         batch = keys[start : start + _KEYS_PER_QUERY]
         placeholders = ",".join(["?"] * len(batch))
-        found.update(connection.execute(f"SELECT key, value FROM online_rows WHERE key IN ({placeholders})", batch))
+        query = f"SELECT key, {_VALUE} FROM online_rows WHERE key IN ({placeholders})"
+        found.update(connection.execute(query, batch))
     return [found.get(key, b"") for key in keys]
