@@ -111,8 +111,9 @@ def release_origins(project: Project, sources: Iterable[Source], *, is_retry: bo
     applied = project.applied()
     in_use = {(source.name, source.origin) for source in applied.plan.sources}
     left = {(source.name, source.origin): source for source in sources if source.origin.is_synced}
-    for source in applied.plan.sources:  # One that has come back takes its slot up again.
-        _left_note(workspace, source).unlink(missing_ok=True)
+    for source in applied.plan.sources:
+        if source.origin.is_synced:  # One that has come back takes its slot up again.
+            _left_note(workspace, source).unlink(missing_ok=True)
     warnings = []
     for source in (source for identity, source in left.items() if identity not in in_use):
         from featurectl.sync.origins import release
