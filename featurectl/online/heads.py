@@ -98,8 +98,7 @@ def dump_head(generation: Generation | None) -> bytes:
 def parse_head(stored: bytes) -> Generation | None:
     """Returns the generation that a head's record names, or None if the record is missing or damaged."""
     version, fields = parse_versioned(stored, (1, FORMAT))
-    checksum = fields.pop("checksum", None)
-    if checksum not in (None, _checksum(fields)):
+    if version == FORMAT and fields.pop("checksum", None) != _checksum(fields):
         return None
     try:
         return Generation(**fields, format=version)
