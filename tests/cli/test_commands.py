@@ -39,7 +39,7 @@ def test_init_suggests_steps_that_work_and_every_report_has_json(folder):
 
     assert as_json(folder, "check")["views"] == ["spending"]
     assert as_json(folder, "plan") == {"version": 1, "changes": [], "breaks": []}
-    assert as_json(folder, "apply") == {"version": 1, "changes": []}
+    assert as_json(folder, "apply") == {"version": 1, "changes": [], "warnings": []}
     assert as_json(folder, "ingest", "purchases", "purchases.csv")["already_ingested"] == ["purchases.csv"]
     assert as_json(folder, "join", "checkout", "spine.csv", "--time", "asked_at", "-o", "t.parquet")["rows"] == 4
     assert as_json(folder, "materialize", "--until", "2025-03-02")["views"][0]["until"] == "2025-03-02T00:00:00Z"
