@@ -16,6 +16,7 @@ from featurectl import FeatureStore, InputError, StoreError
 from featurectl.compiler import times
 from featurectl.compiler.layout import layout_of
 from featurectl.online.generations import Advance, Generations
+from featurectl.online.heads import dump_head, parse_head
 from featurectl.online.lookup import ServiceLookup
 from featurectl.online.rows import RowFormat
 from featurectl.online.stores.base import Writes
@@ -288,7 +289,7 @@ def test_rows_from_before_key_lists_answer_for_now_and_are_rebuilt_with_one(appl
     server = redis_client(redis_url)
     server.delete(*server.keys("*@keys"))
     [head] = server.keys("*:head:*")
-    server.set(head, server.get(head).replace(b'"format": 2', b'"format": 1'))
+    server.set(head, dump_head(replace(parse_head(server.get(head)), format=1)))
     with FeatureStore(store._project.workspace.root) as store:
         store.push("events", [event("a", 11, 2)])
         assert (totals(store, "az"), totals(store, "a", at(20))) == ([0, 0], [3])
