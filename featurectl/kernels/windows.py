@@ -1,6 +1,7 @@
 """Computes the values of features at given times, from sorted events. This is the arithmetic of the join."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +19,8 @@ from featurectl.kernels.sorting import sort_groups
 from featurectl.kernels.sweep import sweep_kernel
 from featurectl.kernels.tables.entries import Entries, entries_of
 from featurectl.kernels.tables.sweep import sweep_tables
+
+_TREES_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,11 @@ class WindowReader:
             else:
                 shared = (state.identity, feature.argument, feature.where, feature.inclusive)
                 by_state.setdefault(shared, {})[name] = feature
-        for sharing in by_state.values():
-            found |= zip(sharing, self._read_from_tree(list(sharing.values())), strict=True)
+        # A busy key's trees take most of the time, and the kernels release the GIL.
+        with ThreadPoolExecutor(_TREES_AT_ONCE) as pool:
+            trees = pool.map(self._read_from_tree, [list(sharing.values()) for sharing in by_state.values()])
+            for sharing, values in zip(by_state.values(), trees, strict=True):
+                found |= zip(sharing, values, strict=True)
         return {name: found[name] for name in features}
 
     def read(self, feature: Feature) -> Values | pa.Array:

@@ -18,10 +18,12 @@ from featurectl import FeatureStore, StoreError
 from harness.server import command
 from harness.services import redis_client, repeating, wait_until
 from tests.conftest import at, definitions, event, run, values, write_project
-from tests.streaming.conftest import SECONDS, STREAMED, eventually, served, stack, version_messages
+from tests.streaming.conftest import SECONDS, STREAMED, eventually, served, shares_services, stack, version_messages
 from tests.support.scenarios import as_spine, instant, write_events
 from tests.support.versions import VersionScenario
 
+# They start their own services, but in this group they are not left until last, to run alone for minutes.
+pytestmark = shares_services
 KEYS = [f"key {number}" for number in range(50)]
 
 
