@@ -221,8 +221,8 @@ class Kafka(Clients):
         if not found:
             return {}
         partitions = [TopicPartition(topic, partition) for partition in range(found[topic].partitions)]
-        # The admin client's request for these crashes the process if the group's coordinator is new or has moved
-        # (librdkafka's issue 5040). So a consumer asks. It never subscribes, and so it does not join the group.
+        # The admin client's request for these crashes the process if the group's coordinator is new or has moved.
+        # So a consumer asks. It never subscribes, and so it does not join the group.
         level = "read_committed" if stable else "read_uncommitted"
         with self.failures(), closing(self.consumer(group, isolation_level=level)) as consumer:
             return _committed_offsets(consumer, partitions)
